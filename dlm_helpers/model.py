@@ -12,6 +12,7 @@ from .decoding.gaps import likeliest
 from .decoding.loop import Decoder, constrain, longest_text, require_count, run_passes
 from .decoding.ngrams import NgramTable
 from .decoding.record import Row
+from .devices import processor_name
 from .diffusion import ScoreModel, ScoreNoise
 from .efforts import BY_TASK, EffortWarning, require_effort, usual_threshold
 from .generation import Generation, draft_text
@@ -50,7 +51,8 @@ def runner_for(network: Transformer, compile: bool, block_size: int | None = Non
     if compile and not isinstance(network, Transformer):
         raise ValueError("compile=True is for our own backbone, and this encoder is run by transformers")
     if not compile and isinstance(network, Transformer) and gains_from_packing(network):
-        return Runner(packed_copy(network), block_size)
+        # On Intel's processors the BLAS multiplies by one vector faster than oneDNN does; on AMD's it is slower.
+        return Runner(packed_copy(network), block_size, network if "Intel" in processor_name() else None)
     tuned = GraphRunner if device.type == "cuda" else CompiledRunner
     return (tuned if compile else Runner)(network.pack() if device.type == "cpu" else network, block_size)
 

@@ -11,7 +11,6 @@ import torch
 
 from ..decoding.loop import Decoder
 from ..decoding.ngrams import NgramTable, count_ngrams
-from ..devices import resolve_device
 from ..loading import load
 from ..model import Model
 from ..training import RECIPES
@@ -48,9 +47,9 @@ class Contestant:
         return self.model.generate(prompt, decoder=self.decoder, **options)
 
 
-def warm_up_for(device: str | torch.device | None, prompts: int) -> int:
-    """A GPU captures a graph for each shape, so it must meet every prompt beforehand."""
-    return prompts if resolve_device(device).type == "cuda" else 2
+def warm_up_for(model: Model, prompts: int, otherwise: int = 2) -> int:
+    """A CUDA graph is captured for each shape, so a model that uses them must meet every prompt beforehand."""
+    return prompts if model.compiled and model.device.type == "cuda" else otherwise
 
 
 def fastest(
@@ -84,7 +83,7 @@ def tuned_ngram(twin: Model, prompts: Sequence[str], options: Settings) -> Setti
         for length in lengths
         for longest in ((6, 12) if scripted else (3, 6))
     ]
-    return fastest(grid, partial(ngram_entry, twin), prompts, warm_up_for(twin.device, len(prompts)), options)
+    return fastest(grid, partial(ngram_entry, twin), prompts, warm_up_for(twin, len(prompts)), options)
 
 
 def tuned_llama_cpp(twin: Model, prompts: Sequence[str], options: Settings) -> Settings:
@@ -132,7 +131,7 @@ def our_labels(name: str, compile: bool) -> list[str]:
 
 def line_up(
     name: str, device: str | None, compile: bool, tuning: Sequence[str], options: Settings
-) -> tuple[dict[str, Entry], Settings]:
+) -> tuple[dict[str, Any], Settings]:
     """Our own entries, all eager or all compiled, and a record of their settings."""
     entries = {label: our_entry(name, label, device, compile) for label in our_labels(name, compile)}
     ngram = tuned_ngram(entries[TWIN].model, tuning, options)
@@ -143,7 +142,7 @@ def line_up(
         return {}, {"skipped": "compilation failed"}
     diffusion = vars(entries[DIFFUSION].decoder)
     settings = {key: value for key, value in diffusion.items() if key in ("block_size", "threshold", "reviews")}
-    return dict(entries), {"ngram_settings": ngram, "diffusion_settings": settings}
+    return entries, {"ngram_settings": ngram, "diffusion_settings": settings}
 
 
 def contest(
@@ -159,13 +158,16 @@ def contest(
     fields, report = {}, {}
     for mode in modes:
         fields[mode], report[mode] = line_up(name, device, mode == "compiled", tuning, options)
+        for entry in fields[mode].values():
+            for index, prompt in enumerate(prompts[: warm_up_for(entry.model, len(prompts), otherwise=0)]):
+                entry(prompt, seed=index, **options)
     with ExitStack() as servers:
         peers, record = outside_peers(load(f"{name}-ar", device), tuning, options, servers)
         fields["eager"] |= peers
         report["eager"] |= record
         entries = {f"{mode} {label}": entry for mode, field in fields.items() for label, entry in field.items()}
         turn = math.ceil(len(prompts) / TURNS)
-        results = race(entries, prompts, warm_up=warm_up_for(device, len(prompts)), turn=turn, **options)
+        results = race(entries, prompts, warm_up=2, turn=turn, **options)
     for mode, field in fields.items():
         if outputs := {label: results[f"{mode} {label}"] for label in field}:
             report[mode]["rows"] = {

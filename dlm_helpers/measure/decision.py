@@ -30,7 +30,7 @@ Check = Callable[[Any, str, str], bool]  # the prompt, the expected answer, and 
 LABELS = {"diffusion": DIFFUSION, "speculative": SPECULATIVE, "overlapped": OVERLAPPED, "autoregressive": OWN_AR}
 LABELS |= {"ngram": OWN_NGRAM}
 EXACT = ("autoregressive", "ngram", "speculative", "overlapped")  # these write the AR mode's own text
-SCORED_PAIRS = 200
+SCORED_PAIRS, BATCHES = 200, 3
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,12 @@ def share_right(check: Check, pairs: Sequence[Pair], answers: Sequence[str]) -> 
     return wilson_interval(right, len(pairs))
 
 
-def batch_rates(entries: Mapping[str, Entry], prompts: list[Any], size: int, **options: Any) -> dict[str, float]:
+def batch_rates(
+    entries: Mapping[str, Entry], prompts: list[Any], size: int, warm_up: int, **options: Any
+) -> dict[str, float]:
     """Tokens a second, when a batch lasts until its last answer is finished."""
-    batches: list[Any] = [[prompts[(size * n + at) % len(prompts)] for at in range(size)] for n in range(3)]
-    results: Any = race(entries, batches, warm_up=1, **options)
+    batches: list[Any] = [[prompts[(size * n + at) % len(prompts)] for at in range(size)] for n in range(BATCHES)]
+    results: Any = race(entries, batches, warm_up=warm_up, **options)
     return {
         label: sum(len(out.tokens) for batch in outputs for out in batch)
         / sum(max(out.seconds for out in batch) for batch in outputs)
@@ -177,8 +179,9 @@ def compare(
         return held_out_bits(scored, rows, as_diffusion)
 
     entries: dict[str, Entry] = {label: partial(its.generate, decoder=name) for label, (its, name) in decoders.items()}
-    outputs = race(entries, asked, seed, warm_up_for(device, len(asked)), **options)
-    by_batch = {size: batch_rates(entries, asked, size, seed=seed, **options) for size in batch_sizes}
+    outputs = race(entries, asked, seed, warm_up_for(ours, len(asked)), **options)
+    warm_up = warm_up_for(ours, BATCHES, otherwise=1)
+    by_batch = {size: batch_rates(entries, asked, size, warm_up, seed=seed, **options) for size in batch_sizes}
     wrote = any(out.tokens for out in next(iter(outputs.values())))
     rows = speed_table(outputs, next(iter(outputs))) if wrote else {label: {} for label in outputs}
     for label, (its, name) in decoders.items():

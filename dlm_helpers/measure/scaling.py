@@ -39,7 +39,8 @@ def by_batch(device: str | None, compile: bool = False, sizes: Sequence[int] = B
     for size in sizes:
         prompts, options = workload("programs", "test", ROUNDS * size * -(-least // size))
         batches: Any = [prompts[at : at + size] for at in range(0, len(prompts), size)]
-        tables[str(size)] = speed_table(race(entries, batches, 0, warm_up_for(device, len(batches)), **options), TWIN)
+        warm_up = warm_up_for(field[TWIN].model, len(batches))
+        tables[str(size)] = speed_table(race(entries, batches, 0, warm_up, **options), TWIN)
     return tables if all(each.model.compiled == compile for each in field.values()) else {}
 
 

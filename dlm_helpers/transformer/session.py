@@ -56,9 +56,9 @@ class BatchSession:
 class SoloSession:
     """One cache for one row, tuned for eager execution: slices in place of indexing, and no mask for one token."""
 
-    def __init__(self, network: Transformer, slots: int, block_size: int = 1) -> None:
-        config, self.block_size = network.config, block_size
-        self.network, self.output_weight = network, network.output_weight
+    def __init__(self, network: Transformer, for_one_token: Transformer, slots: int, block_size: int = 1) -> None:
+        config, self.block_size, self.network = network.config, block_size, network
+        self.for_one, self.for_several = ((each, each.output_weight) for each in (for_one_token, network))
         self.places = table_of_places(config, slots, network.embedding.device)
         buffers = network.embedding.new_empty(config.layers, 2, 1, config.kv_heads, slots, config.head_width)
         self.caches = [LayerCache(keys, values) for keys, values in buffers]
@@ -81,7 +81,8 @@ class SoloSession:
             turn = turn.narrow(1, start, length)
         wanted = slice(-keep, None) if keep < length else None
         ids = torch.frombuffer(array("q", tokens[0]), dtype=torch.long)[None].to(weight.device)
-        return linear(self.network.hidden(ids, turn, attention, self.caches, wanted=wanted), self.output_weight)
+        network, output_weight = self.for_one if length == 1 else self.for_several
+        return linear(network.hidden(ids, turn, attention, self.caches, wanted=wanted), output_weight)
 
 
 @lru_cache(maxsize=8)
@@ -93,10 +94,14 @@ class Runner:
     """A network as the decoders want it. Each session owns its cache, so any number may be open at once.
 
     A `block_size` is for a block-causal network, in which every token sees its whole block and the blocks before it.
+    `for_one_token` is the same network, stored as suits a pass of a single token.
     """
 
-    def __init__(self, network: Transformer, block_size: int | None = None) -> None:
+    def __init__(
+        self, network: Transformer, block_size: int | None = None, for_one_token: Transformer | None = None
+    ) -> None:
         self.network, self.context, self.block_size = network, network.config.context, block_size
+        self.for_one_token = for_one_token or network
         self.whole_pass = WholePass(network, block_size)
 
     def slots(self, length: int) -> int:
@@ -107,7 +112,7 @@ class Runner:
     def open(self, rows: int, length: int) -> Callable[..., Tensor]:
         """An empty cache for `rows` texts of up to `length` tokens."""
         if rows == 1:
-            return SoloSession(self.network, self.slots(length), self.block_size or 1)
+            return SoloSession(self.network, self.for_one_token, self.slots(length), self.block_size or 1)
         step = StaticStep(self.network, length + 1)
         return BatchSession(step, step.new_buffers(rows), self.block_size or 1)
 

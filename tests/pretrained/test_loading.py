@@ -10,6 +10,7 @@ from published import END, END_OF_TURN, MASK, START, edit_json
 
 import dlm_helpers as dlm
 from dlm_helpers.decoding import entropy_bound
+from dlm_helpers.model import runner_for
 from dlm_helpers.pretrained import published
 from dlm_helpers.pretrained.hub import is_hub_name
 from dlm_helpers.transformer import Runner
@@ -166,6 +167,20 @@ def test_packed_matrices_give_the_same_logits_and_leave_the_network_alone():
             logits = Runner(packed).open(len(rows), 6)(rows.tolist(), [0] * len(rows), keep=6)
         torch.testing.assert_close(logits, network(rows), **CLOSE)
     assert packed.layers[0].qkv.is_mkldnn and not network.layers[0].qkv.is_mkldnn
+
+
+@pytest.mark.parametrize(("processor", "unpacked_passes"), [("Intel(R) Xeon(R)", 1), ("AMD EPYC", 0)])
+def test_a_single_token_gets_the_weights_that_suit_the_processor(monkeypatch, processor, unpacked_passes):
+    network, tokens, passes = random_network(width=512, layers=1), random_tokens(1, 6), []
+    if not gains_from_packing(network):
+        pytest.skip("this processor has no oneDNN kernels")
+    monkeypatch.setattr("dlm_helpers.model.processor_name", lambda: processor)
+    session, expected = runner_for(network, compile=False).open(1, 6), network(tokens)
+    network.layers[0].register_forward_hook(lambda *_: passes.append(1))
+    with torch.inference_mode():
+        logits = [session(tokens[:, a:b].tolist(), [a], keep=b - a) for a, b in ((0, 3), (3, 4), (4, 6))]
+    torch.testing.assert_close(torch.cat(logits, 1), expected, **CLOSE)
+    assert len(passes) == unpacked_passes
 
 
 def test_one_token_in_bf16_attends_with_the_right_heads():
