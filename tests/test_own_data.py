@@ -12,7 +12,7 @@ from dlm_helpers.measure.contest import DIFFUSION, NGRAM, SPECULATIVE, TWIN
 from dlm_helpers.measure.held_out import HeldOut
 from dlm_helpers.measure.intervals import wilson_interval
 from dlm_helpers.measure.verdict import as_text, verdict
-from dlm_helpers.records.splits import SplitData
+from dlm_helpers.records.splits import SplitData, split_of_text
 from dlm_helpers.training.sources import training_data
 
 SOUNDS = {"cat": "it says miaow and purrs", "dog": "this one barks at the door", "owl": "hoots all night long"}
@@ -136,3 +136,27 @@ def test_a_run_cannot_be_saved_among_its_data(tmp_path):
 
 def test_a_files_name_stays_text():
     assert as_text("<b>$x$_1.csv") == r"\<b\>\$x\$\_1.csv"
+
+
+def test_the_ngram_rival_is_tuned_on_validation_prompts_and_then_raced_so(twins, monkeypatch):
+    file, folder, _, _ = twins
+    tuned_on = []
+
+    def shortest(grid, entry, prompts, *_):
+        tuned_on.extend(prompts)
+        return {"draft_length": 1}
+
+    monkeypatch.setattr("dlm_helpers.measure.decision.fastest", shortest)
+    report = dlm.compare(folder, file, prompts=5, batch_sizes=(), memory=False)
+    assert {split_of_text(prompt, 0.1) for prompt in tuned_on} == {"validation"}
+    assert 1 < report.results["rows"][NGRAM]["tokens_per_pass"] <= 2 and "drafts are 1 long" in str(report)
+
+
+def test_rows_left_out_are_reported_once_until_the_data_changes(capsys):
+    data = dlm.Data(rows := [*ROWS, {"Question": "", "Answer": ""}])
+    for expected in (1, 0):
+        SplitData(data, 0.1)
+        assert capsys.readouterr().err.count("Left out") == expected
+    rows.append(rows[-1])
+    SplitData(data, 0.1)
+    assert ": 2." in capsys.readouterr().err

@@ -53,7 +53,7 @@ def colour_of(label: str) -> str:
 
 def plot_speeds(speeds: Mapping[str, Mapping[str, Any]]) -> Figure:
     """The rows of `speed_table` as bars with their spread, each with its accuracy where it has one."""
-    figure, axes = plt.subplots(figsize=(7, 0.9 + 0.45 * len(speeds)))
+    figure, axes = plt.subplots(figsize=(8, 0.9 + 0.45 * len(speeds)))
     for y, (label, row) in enumerate(speeds.items()):
         median, low, high = row["speedup"]
         axes.barh(y, median, xerr=[[median - low], [high - median]], color=colour_of(label), capsize=3)
@@ -61,14 +61,14 @@ def plot_speeds(speeds: Mapping[str, Mapping[str, Any]]) -> Figure:
         axes.annotate(f"{median:.2f}x{quality}", (high, y), (6, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(speeds)), list(speeds), parse_math=False)
     axes.set(xlabel="speed over the baseline (median and range of five rounds)")
-    axes.set_xlim(0, 1.4 * max(row["speedup"][2] for row in speeds.values()))
+    axes.set_xlim(0, 1.5 * max(row["speedup"][2] for row in speeds.values()))
     axes.invert_yaxis()
     return figure
 
 
 def plot_passes(outputs: Mapping[str, Generation]) -> Figure:
     """Final tokens against passes and against measured time."""
-    figure, (by_pass, by_time) = plt.subplots(1, 2, sharey=True, figsize=(8, 3))
+    figure, (by_pass, by_time) = plt.subplots(1, 2, sharey=True, figsize=(8, 3.3))
     for label, out in outputs.items():
         settled = [0, *(draft.settled for draft in out.drafts)]
         by_pass.step(range(len(settled)), settled, where="post", color=colour_of(label))
@@ -77,6 +77,6 @@ def plot_passes(outputs: Mapping[str, Generation]) -> Figure:
     by_pass.set(xlabel="passes of the network", ylabel="final tokens")
     by_pass.xaxis.set_major_locator(MaxNLocator(integer=True))
     by_time.set(xlabel="milliseconds")
-    for text in by_time.legend(loc="lower right").get_texts():
+    for text in figure.legend(loc="outside lower center", ncols=4).get_texts():
         text.set_parse_math(False)
     return figure

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..records.source import as_data
 from ..records.splits import SplitData, report_left_out
 from ..shipped import CHECKPOINTS
 from ..training.custom import load_function
-from .contest import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE, TWIN, warm_up_for
+from .contest import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE, TWIN, Contestant, Settings, fastest, warm_up_for
 from .held_out import NEW_TOKENS, HeldOut, held_out_bits, pair_row, text_rows
 from .intervals import wilson_interval
 from .memory import peak_alone
@@ -30,7 +30,7 @@ Check = Callable[[Any, str, str], bool]  # the prompt, the expected answer, and 
 LABELS = {"diffusion": DIFFUSION, "speculative": SPECULATIVE, "overlapped": OVERLAPPED, "autoregressive": OWN_AR}
 LABELS |= {"ngram": OWN_NGRAM}
 EXACT = ("autoregressive", "ngram", "speculative", "overlapped")  # these write the AR mode's own text
-SCORED_PAIRS, BATCHES = 200, 3
+SCORED_PAIRS, BATCHES, TUNING_PROMPTS = 200, 3, 6
 
 
 @dataclass(frozen=True)
@@ -109,17 +109,32 @@ def latencies(outputs: Sequence[Generation]) -> dict[str, float]:
     return {"median_seconds": median, "p95_seconds": tail}
 
 
+def fits(models: list[Model], pair: Pair) -> bool:
+    return all(sum(map(len, pair_row(model, pair))) <= model.network.config.context for model in models)
+
+
+def tuned_drafts(model: Model, validation: HeldOut | None, count: int, options: Settings) -> Settings:
+    """The fastest settings for the n-gram rival. Sampling accepts few tokens, so only greedy drafts may be long."""
+    if validation is None:
+        return {}
+    prompts: list[Any] = [pair.prompt for pair in validation.pairs if fits([model], pair)][:count]
+    prompts = prompts or validation.text_prompts(model, count)
+    lengths, shortest = ((1, 3, 7), (1,)) if options else ((3, 7, 15, 31), (1, 6) if model.training else (1,))
+    grid = [{"draft_length": length, "shortest_own": own} for length in lengths for own in shortest]
+
+    def entry(**settings: Any) -> Entry:
+        return Contestant(model, model.decoder("ngram", **settings))
+
+    return fastest(grid, entry, prompts, warm_up_for(model, count, otherwise=1), options) if prompts else {}
+
+
 def cases_for(models: list[Model], held_out: HeldOut, source: str) -> tuple[list[Pair], dict[str, int]]:
     """The pairs that fit every model's context, and a count of the others."""
-    fits = [
-        pair
-        for pair in held_out.pairs
-        if all(sum(map(len, pair_row(model, pair))) <= model.network.config.context for model in models)
-    ]
-    left_out = {"sampled test pairs longer than the context": len(held_out.pairs) - len(fits)}
+    cases = [pair for pair in held_out.pairs if fits(models, pair)]
+    left_out = {"sampled test pairs longer than the context": len(held_out.pairs) - len(cases)}
     left_out["test pairs that repeat a prompt"] = held_out.repeats
     report_left_out(source, left_out)
-    return fits, {reason: count for reason, count in left_out.items() if count}
+    return cases, {reason: count for reason, count in left_out.items() if count}
 
 
 def compare(
@@ -178,7 +193,11 @@ def compare(
         rows = [pair_row(scored, pair) for pair in pairs[:SCORED_PAIRS]] or text_rows(scored, held_out.texts)
         return held_out_bits(scored, rows, as_diffusion)
 
-    entries: dict[str, Entry] = {label: partial(its.generate, decoder=name) for label, (its, name) in decoders.items()}
+    ngram = tuned_drafts(theirs or ours, held_out.validation, min(TUNING_PROMPTS, 1 + len(asked) // 8), options)
+    entries: dict[str, Entry] = {
+        label: Contestant(its, its.decoder(name, **(ngram if name == "ngram" else {})))
+        for label, (its, name) in decoders.items()
+    }
     outputs = race(entries, asked, seed, warm_up_for(ours, len(asked)), **options)
     warm_up = warm_up_for(ours, BATCHES, otherwise=1)
     by_batch = {size: batch_rates(entries, asked, size, warm_up, seed=seed, **options) for size in batch_sizes}
@@ -207,6 +226,7 @@ def compare(
         "prompts": len(asked),
         "judged_by": "your checker" if check else "exact match",
         "compiled": ours.compiled,
+        "ngram_settings": ngram,
         "hardware": hardware(ours.device),
         "rows": rows,
     }

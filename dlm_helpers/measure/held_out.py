@@ -39,6 +39,7 @@ class HeldOut:
     texts: list[str]  # which has one of these two kinds
     commonest_answer: str = ""  # in a sample of the training split
     repeats: int = 0  # of a test prompt, which would narrow the intervals falsely
+    validation: "HeldOut | None" = None  # the same sample of that split, to tune on
 
     @classmethod
     def of(cls, data: SplitData, seed: int) -> "HeldOut":
@@ -58,9 +59,10 @@ class HeldOut:
         data.require("test", len(test := samples["test"]))
         rng.shuffle(test)
         if not data.pairs:
-            return cls([], test)
+            return cls([], test, validation=cls([], samples["validation"]))
         answers = Counter(pair.answer for pair in samples["train"])
-        return cls(test, [], max(answers, key=answers.__getitem__, default=""), asked.total() - len(asked))
+        commonest = max(answers, key=answers.__getitem__, default="")
+        return cls(test, [], commonest, asked.total() - len(asked), cls(samples["validation"], []))
 
     def text_prompts(self, model: Model, count: int) -> list[str]:
         """The openings of windows of the text. A short text gives fewer than `count`."""

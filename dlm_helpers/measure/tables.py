@@ -25,7 +25,7 @@ def describe_row(row: dict[str, Any]) -> dict[str, str]:
     """The cells for one entry of `speed_table`, with whatever quality was added to it."""
     cells = {}
     if "speedup" in row:
-        cells["Speed over twin"] = with_range(row["speedup"], ".2f", "x")
+        cells["Speed over AR"] = with_range(row["speedup"], ".2f", "x")
         cells["Tokens/s"], cells["Bytes/s"] = f"{row['tokens_per_second']:,.0f}", f"{row['bytes_per_second']:,.0f}"
         cells["Tokens/pass"] = f"{row['tokens_per_pass']:.1f}"
     if "seconds_to_first_text" in row:

@@ -24,7 +24,7 @@ def as_good(row: Row, baseline: Row) -> bool:
 def quality(row: Row) -> str:
     if "accuracy" in row:
         return f"{row['accuracy'][0]:.0%} right"
-    return f"{'at most ' * row['bound']}{row['bits_per_byte'][0]:.2f} bits a byte"
+    return f"{'at most ' * row['bound']}{row['bits_per_byte'][0]:.2f} bits per byte"
 
 
 def not_learned(results: dict[str, Any]) -> str | None:
@@ -32,7 +32,7 @@ def not_learned(results: dict[str, Any]) -> str | None:
     who = "Neither model learned" if TWIN in results["rows"] else "The model has not learned"
     if "constant_accuracy" not in results:
         best, bar = min(row["bits_per_byte"][0] for row in rows), results["compressed_bits_per_byte"]
-        found = f"{who} this text: the best takes {best:.2f} bits a byte, and a file compressor {bar:.2f}."
+        found = f"{who} this text: the best takes {best:.2f} bits per byte, and a file compressor {bar:.2f}."
         return f"{found} Train for longer, or on more text." if best >= bar else None
     (best, low, _), constant = max(tuple(row["accuracy"]) for row in rows), results["constant_accuracy"]
     if best >= 0.5 and low > constant:
@@ -100,7 +100,8 @@ def as_text(name: str) -> str:
 
 
 def quality_cells(row: Row) -> dict[str, str]:
-    cells = {"Held-out bits/byte": "≤ " * row["bound"] + with_range(row["bits_per_byte"], ".3f")}
+    form = ".3f" if row["bits_per_byte"][0] >= 0.01 else ".1e"
+    cells = {"Held-out bits/byte": "≤ " * row["bound"] + with_range(row["bits_per_byte"], form)}
     cells |= {"Correct": with_range(row["accuracy"], ".0%")} if "accuracy" in row else {}
     return cells | ({"Peak MB": f"{row['megabytes']:.0f}"} if row.get("megabytes") else {})
 
@@ -123,6 +124,8 @@ def describe_decision(results: dict[str, Any]) -> str:
         notes.append(
             "Left out: " + "; ".join(f"{as_text(reason)}: {n:,}" for reason, n in results["left_out"].items()) + "."
         )
+    if ngram := results.get("ngram_settings"):
+        notes.append(f"N-gram drafts are {ngram['draft_length']} long, as tuned on validation prompts.")
     if not all(results["trained_on_it"]):
         notes.append("A model here was trained on other data, which may have included these test cases.")
     if len(positions := results["positions"]) == 2 and all(positions):

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ class Data:
     files: str | None = None  # a pattern, such as "*.md", for the files of a folder
     config: str | None = None  # these two are for a hub name
     split: str | None = None
+    _reported: Counter[str] = field(default_factory=Counter, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not any(self._named.keys() <= set(shape) for shape in SHAPES):

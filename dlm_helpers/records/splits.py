@@ -55,7 +55,10 @@ class SplitData:
             else:
                 self.documents, written = self.documents + item[1], written + len(item[0].strip())
         self.sha256 = digest.hexdigest()
-        report_left_out(data.name, self.left_out)
+        if self.left_out != data._reported:  # one Data is read many times
+            report_left_out(data.name, self.left_out)
+            data._reported.clear()
+            data._reported.update(self.left_out)
         if self.pairs and self.documents:
             raise ValueError(f"{data.name} mixes plain text with prompts and answers; give one kind")
         if 0 < self.pairs < FEWEST_PAIRS:
