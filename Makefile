@@ -2,7 +2,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run lab test lint figures
+# Compiling every installed module would take longer than installing it; Python compiles those that it imports.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+
+.PHONY: run lab test lint pytest figures
 
 run: .venv/installed
 	$(BIN)/dlm run
@@ -15,7 +18,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint
+test: lint pytest
+
+pytest: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 # Replaces the committed results. Use an idle machine.
@@ -29,12 +34,12 @@ figures: .venv/installed-dev
 # The import comes before the extras, whose own requirements could hide a gap in ours.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) --editable .
 	$(BIN)/python -c "import dlm_helpers.jupyter, dlm_helpers.notebook"
-	$(BIN)/python -m pip install --quiet --editable ".[pretrained]"
+	$(INSTALL) --editable ".[pretrained]"
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@

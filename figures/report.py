@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import dlm_helpers as dlm
+from dlm_helpers.measure.bench import RACES
 from dlm_helpers.measure.contest import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE, TWIN
 from dlm_helpers.measure.results import read_results, stored_results
 from dlm_helpers.measure.rivals import rivals_table
@@ -13,6 +14,7 @@ from dlm_helpers.measure.tables import describe_hardware, describe_part, markdow
 from dlm_helpers.shipped import DRAFTERS, FIGURES, ROOT
 
 PUBLISHED = "bench-amd-epyc-2-threads"  # the machine whose results the documents show, unless they name another
+GPU = "bench-nvidia-h100-80gb-hbm3"
 
 
 def headline(parts: dict[str, Any]) -> str:
@@ -34,6 +36,21 @@ def headline(parts: dict[str, Any]) -> str:
             for part, title in (titles | {"python": "Open text"}).items()
         ]
     )
+
+
+def graphed_rates(parts: dict[str, Any]) -> str:
+    def row(name: str) -> dict[str, str]:
+        rates = {
+            label: f"{each['tokens_per_second']:,.0f}"
+            for label, each in parts[name]["modes"]["compiled"]["rows"].items()
+        }
+        return {"Tokens a second": f"`{name}`", "Prompts": str(parts[name]["prompts"])} | rates
+
+    return markdown_table([row(name) for name in RACES])
+
+
+def against_rivals(parts: dict[str, Any], count: int | None = None) -> str:
+    return markdown_table([{"Against": rival, **cells} for rival, cells in rivals_table(parts).items()][:count])
 
 
 def notebook_numbers(name: str) -> Any:
@@ -99,17 +116,6 @@ def model_card(name: str) -> dict[str, str]:
     }
 
 
-def packing_note() -> str:
-    costs = notebook_numbers("13_costs")
-    stored, packed = (dict(zip(costs["tokens"], seconds, strict=True)) for seconds in costs["seconds"].values())
-    return (
-        f"In notebook 13, a pass of six tokens takes {1000 * packed[6]:.0f} ms with packed weights and "
-        f"{1000 * stored[6]:.0f} without, but a pass of one takes {1000 * packed[1]:.0f} and {1000 * stored[1]:.0f}. "
-        "**For the speed over AR decoding with whichever weights suit it, multiply the speeds above by about "
-        f"{min(stored[1] / packed[1], 1):.2f}.**"
-    )
-
-
 def drafter_card() -> str:
     stored = json.loads((DRAFTERS / "smollm2-135m-instruct" / "drafter.json").read_bytes())
     recipe, training = stored["recipe"], stored["training"]
@@ -127,25 +133,27 @@ def drafter_card() -> str:
 
 def on_each_machine(part: str) -> str:
     found = {machine: each["parts"][part] for machine, each in stored_results().items() if part in each["parts"]}
-    return "\n\n".join(f"**{machine}.** {describe_part(part, report)}" for machine, report in found.items())
+    return "\n\n".join(f"**{machine}**\n\n{describe_part(part, report)}" for machine, report in found.items())
 
 
 def sections() -> dict[str, str]:
     files = [read_results(FIGURES / f"{name}.json") for name in (PUBLISHED, "shakespeare", "objectives")]
-    bench = files[0]
+    bench, gpu = files[0], read_results(FIGURES / f"{GPU}.json")
     described = {name: describe_part(name, part) for file in files for name, part in file["parts"].items()}
     described |= {name: on_each_machine(name) for name in ("costs", "pretrained", "corpus")}
     return described | {
         "hardware": f"Measured on: {describe_hardware(bench['hardware'])}.",
         "headline": headline(bench["parts"]),
-        "rivals": markdown_table(
-            [{"Against": rival, **cells} for rival, cells in rivals_table(bench["parts"]).items()]
-        ),
+        "rivals": against_rivals(bench["parts"]),
+        "gpu_hardware": f"Measured on: {describe_hardware(gpu['hardware'])}.",
+        "gpu_headline": headline(gpu["parts"]),
+        "gpu_rates": graphed_rates(gpu["parts"]),
+        "gpu_rivals": against_rivals(gpu["parts"], 4),
+        "gpu_scaling": describe_part("scaling", gpu["parts"]["scaling"]),
         "effort": effort_table(),
         "pressure": pressure_table(),
         "lengths": lengths_table(),
         "repair": repair_table(),
-        "packing": packing_note(),
         "drafter": drafter_card(),
         "checkpoints": markdown_table([model_card(name) for name in dlm.RECIPES]),
     }

@@ -8,6 +8,7 @@ import pytest
 import dlm_helpers as dlm
 from dlm_helpers import jupyter
 from dlm_helpers.cli import main
+from dlm_helpers.measure.bench import workload
 from dlm_helpers.notebook import NotebookRun
 from dlm_helpers.shipped import FIGURES, NOTEBOOKS
 
@@ -91,7 +92,12 @@ def test_train_makes_a_checkpoint_that_loads(book, tmp_path, monkeypatch, capsys
     assert dlm.load("runs/book-mdlm").training["steps"] == 2 and "bits/byte" in capsys.readouterr().out
 
 
-def test_bench_writes_quality_beside_every_speed(tmp_path, capsys):
+def test_bench_writes_quality_beside_every_speed(tmp_path, capsys, monkeypatch):
+    def shorter(name, *rest):
+        prompts, options = workload(name, *rest)
+        return prompts, options | ({"max_new_tokens": 8} if name == "python" else {})
+
+    monkeypatch.setattr("dlm_helpers.measure.bench.workload", shorter)
     for part in ("sudoku", "python"):
         assert main(["bench", part, "--eager", "--prompts", "5", "--out", str(tmp_path)]) == 0
     (file,) = tmp_path.glob("bench-*.json")

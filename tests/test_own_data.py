@@ -94,7 +94,7 @@ def test_a_checker_decides_and_its_failure_is_named(twins):
 
 
 def test_on_text_the_likelihood_is_that_of_the_test_split_and_memory_is_measured(book, run_folders, models):
-    rows = dlm.compare(run_folders["ar"], book, prompts=5, batch_sizes=(2,)).results["rows"]
+    rows = dlm.compare(run_folders["ar"], book, prompts=5, batch_sizes=(2,), device="cpu").results["rows"]
     text = book.read_text(encoding="utf-8")
     expected = models["ar"].bits_per_byte(text[(int(0.9 * len(text)) + len(text)) // 2 :])
     for row in rows.values():

@@ -90,7 +90,7 @@ def describe_costs(report: dict[str, Any]) -> str:
     return (
         f"The machine multiplies large matrices at {limits['flops'] / 1e9:,.0f} GFLOP/s, and reads memory at "
         f"{limits['bytes'] / 1e9:,.0f} GB/s. A 32-token pass of `programs` reaches "
-        f"{' and '.join(f'{share:.0%} {mode}' for mode, share in shares.items())} of that arithmetic rate. "
+        f"{' and '.join(f'{100 * share:.2g}% {mode}' for mode, share in shares.items())} of that arithmetic rate. "
         f"One pass with random weights, after {report['cached']} cached tokens:\n\n{markdown_table(rows)}"
     )
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .cache import LayerCache
 from .config import TransformerConfig
+from .kernels import fused_attention
 from .packed import linear
 
 # A tensor is (B, 1, L, S) or broadcasts to it: True, or 0 among -inf, where a query sees a key.
@@ -59,7 +60,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
     if narrow and grouped and q.shape[2] == 1 and not causal:  # a group's heads as queries of one head: thrice as fast
         return F.scaled_dot_product_attention(q.reshape(*k.shape[:2], -1, k.shape[3]), k, v, mask).reshape(q.shape)
     if not (narrow and q.requires_grad):
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+        return fused_attention(q, k, v, mask, causal, grouped)
     # In bf16 on a CPU, the fused kernel trains more slowly than either itself in fp32 or two plain products.
     if causal or grouped:
         with torch.autocast("cpu", enabled=False):

@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import cache, partial
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backbone import Transformer
+from .kernels import shapes_are_few
 from .session import Runner
 from .steps import StaticStep, plan_pass
 
@@ -33,7 +35,7 @@ class Replayed:
     def __call__(self, *inputs: Tensor) -> Tensor:
         shapes = tuple(tensor.shape for tensor in inputs)
         if shapes not in self.graphs:
-            self.graphs[shapes] = self.capture([tensor.clone() for tensor in inputs])
+            self.graphs[shapes] = copy_context().run(self.capture, [tensor.clone() for tensor in inputs])
         graph, slots, result = self.graphs[shapes]
         for slot, tensor in zip(slots, inputs, strict=True):
             slot.copy_(tensor)
@@ -41,6 +43,7 @@ class Replayed:
         return result.clone()
 
     def capture(self, slots: list[Tensor]) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]:
+        shapes_are_few.set(True)
         with torch.cuda.device(slots[0].device):
             self.function(*slots)  # libraries set themselves up in a first run; a step may safely run twice
             graph = torch.cuda.CUDAGraph()

@@ -1,8 +1,9 @@
-import subprocess
-import sys
+import importlib
 
+import matplotlib.pyplot as plt
 import pytest
 
+from dlm_helpers.jupyter import own_kernel
 from dlm_helpers.measure import gather
 from dlm_helpers.notebook import NotebookRun
 from dlm_helpers.shipped import NOTEBOOKS
@@ -34,10 +35,15 @@ def test_no_rows_or_a_damaged_one_is_named(tmp_path):
         gather(tmp_path)
 
 
-def test_the_example_sweeps_two_rules_and_their_seeds_into_one_figure(tmp_path):
-    command = [sys.executable, NOTEBOOKS / "sweep.py", "--preset", "quick", "--seeds", "2", "--out", "sweep"]
-    printed = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
+def test_the_example_sweeps_a_rules_seeds_into_one_figure(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(NOTEBOOKS)
+    sweep = importlib.import_module("sweep")
+    monkeypatch.setattr(sweep, "RULES", ("spread_out",))  # each rule takes a minute
+    with own_kernel(), plt.rc_context():
+        sweep.run_notebooks("quick", 2, tmp_path / "sweep")
+        sweep.plot(tmp_path / "sweep")
     rows = [row for row in gather(tmp_path) if row["metric"] == "judge_bits_per_byte" and row["setting"] == 8]
-    assert len({(row["rule"], row["seed"]) for row in rows}) == len({row["value"] for row in rows}) == 4
-    mean = sum(row["value"] for row in rows if row["rule"].endswith(":surest")) / 2
-    assert f"surest(8): {mean:.2f} (" in printed and (tmp_path / "sweep" / "sweep.png").stat().st_size > 10_000
+    assert len({(row["rule"], row["seed"]) for row in rows}) == len({row["value"] for row in rows}) == 2
+    mean = sum(row["value"] for row in rows) / 2
+    assert f"spread_out(8): {mean:.2f} (" in capsys.readouterr().out
+    assert (tmp_path / "sweep" / "sweep.png").stat().st_size > 10_000
