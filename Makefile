@@ -3,6 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
 # Compiling every installed module would take longer than installing it; Python compiles those that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: run lab test lint pytest figures
