@@ -11,10 +11,12 @@ from .devices import hardware, resolve_device, resolve_dtype
 from .diffusion.sedd import NOISES
 from .loading import train, train_drafter, train_twins, twin_folder
 from .measure import bench
+from .measure.calls import bench_calls, describe_calls
 from .measure.corpus import bench_corpus
 from .measure.costs import bench_costs
 from .measure.decision import compare
 from .measure.drafting import bench_pretrained
+from .measure.int8 import bench_int8, describe_int8
 from .measure.memory import bench_memory
 from .measure.objectives import bench_objectives
 from .measure.overhead import bench_overhead
@@ -31,7 +33,7 @@ from .training.ranks import Ranks
 from .training.recipes import OBJECTIVES, RECIPES, SIZES
 
 USUAL_PARTS = (*bench.RACES, "costs", "scaling", "overhead", "memory", "likelihood", "startup")
-BENCH_PARTS = (*USUAL_PARTS, "pretrained", "corpus", "objectives")
+BENCH_PARTS = (*USUAL_PARTS, "calls", "int8", "pretrained", "corpus", "objectives")
 TRAIN_SETTINGS: dict[str, dict[str, Any]] = {
     "objective": {"choices": OBJECTIVES, "help": "default: joint"},
     "minutes": {"type": float, "help": "a time budget (default: 5)"},
@@ -50,6 +52,8 @@ TRAIN_SETTINGS: dict[str, dict[str, Any]] = {
     "held_out": {"type": float, "help": "the share kept for validation and the test (default: 0.1)"},
     "learning_rate": {"type": float},
     "pretrained": {"metavar": "MODEL", "help": "a published model to start from: a hub name or a folder"},
+    "lora": {"type": int, "metavar": "RANK", "help": "with --pretrained: train adapters, and leave its weights frozen"},
+    "start": {"metavar": "MODEL", "help": "a model of ours to start from: a shipped name or a folder"},
 }
 DRAFTER_SETTINGS = ("answers", "answer_tokens", "code_windows", "steps", "block_size", "width", "layers", "seed")
 
@@ -90,7 +94,7 @@ def train_command(args: argparse.Namespace) -> int:
     label = "stdlib" if args.data is None else Path(Data(args.data).name).stem
     out = args.out or Path("runs", "-".join(filter(None, (label, args.objective))))
     settings = {name: getattr(args, name) for name in TRAIN_SETTINGS}
-    settings |= {"out": out, "device": args.device, "overwrite": args.overwrite}
+    settings |= {"out": out, "device": args.device, "overwrite": args.overwrite, "compile": args.compile}
     models = train_twins(data_in(args), **settings) if args.twin else (train(data_in(args), **settings),)
     for model, folder in zip(models, (out, twin_folder(out)) if Ranks.here().leads else (), strict=False):
         best = min(model.training["curve"], key=lambda point: point["bits_per_byte"])
@@ -113,7 +117,7 @@ def drafter_command(args: argparse.Namespace) -> int:
 def compare_command(args: argparse.Namespace) -> int:
     if not (args.model and args.data) or args.parts or args.train_on:
         raise ValueError("for a model of yours, give both --model and --data, and no PART or --train-on")
-    options = {name: getattr(args, name) for name in ("twin", "drafter", "check", "prompts", "device")}
+    options = {name: getattr(args, name) for name in ("twin", "drafter", "check", "prompts", "device", "dtype")}
     options = {name: value for name, value in options.items() if value is not None}
     machine = hardware(resolve_device(args.device))
     results = open_results(out := result_path(args.out or new_run_folder("bench"), machine), machine)
@@ -126,7 +130,7 @@ def compare_command(args: argparse.Namespace) -> int:
 
 
 def bench_command(args: argparse.Namespace) -> int:
-    if any((args.model, data_in(args), args.twin, args.drafter, args.check, args.compile)):
+    if any((args.model, data_in(args), args.twin, args.drafter, args.check, args.compile, args.dtype)):
         return compare_command(args)
     if unknown := [part for part in args.parts if part not in BENCH_PARTS]:
         raise ValueError(f"there is no benchmark {unknown[0]!r}; there are: {', '.join(BENCH_PARTS)}")
@@ -140,6 +144,8 @@ def bench_command(args: argparse.Namespace) -> int:
         "overhead": bench_overhead,
         "memory": partial(bench_memory, modes=modes),
         "pretrained": partial(bench_pretrained, count=args.prompts),
+        "calls": partial(bench_calls, count=args.prompts),
+        "int8": partial(bench_int8, count=args.prompts),
         "corpus": bench_corpus,
         "likelihood": bench.bench_likelihood,
         "startup": bench.bench_startup,
@@ -156,7 +162,8 @@ def bench_command(args: argparse.Namespace) -> int:
     for name in [*args.parts, "training"] if args.train_on else args.parts or USUAL_PARTS:
         results["parts"][name] = parts[name](args.device)
         write_results(out, results)
-        print(f"\n{describe_part(name, results['parts'][name])}", flush=True)
+        describe = {"calls": describe_calls, "int8": describe_int8}.get(name, partial(describe_part, name))
+        print(f"\n{describe(results['parts'][name])}", flush=True)
     print(f"\nSaved in {out}")
     return 0
 
@@ -187,6 +194,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, options in TRAIN_SETTINGS.items():
         training.add_argument(f"--{name.replace('_', '-')}", **options)
     training.add_argument("--twin", action="store_true", help="then train its AR twin in DIR-ar; --minutes is for both")
+    training.add_argument("--compile", action="store_true", help="with --lora: faster steps, after a minute or two")
     training.add_argument("--out", type=Path, metavar="DIR", help="default: runs/NAME, or runs/NAME-OBJECTIVE")
 
     drafter = add("drafter", drafter_command, "train a drafter for a published model; the same command continues it")
@@ -200,14 +208,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     benchmark = add("bench", bench_command, "measure speed and quality against the AR twins")
     parts_help = (
-        f"any of {', '.join(USUAL_PARTS)} (default: all these); pretrained, which downloads a model; "
+        f"any of {', '.join(USUAL_PARTS)} (default: all these); calls, int8 or pretrained, which download models; "
         "corpus, which tokenizes a gigabyte; or objectives, which trains 22 models"
     )
     benchmark.add_argument("parts", nargs="*", metavar="PART", help=parts_help)
     benchmark.add_argument(
         "--eager", action="store_true", help="leave out the compiled races, whose first run takes minutes"
     )
-    benchmark.add_argument("--prompts", type=int, metavar="N", help="in each race (default: 60 to 200)")
+    benchmark.add_argument("--prompts", type=int, metavar="N", help="in each race (default: 40 to 700)")
     benchmark.add_argument("--train-on", metavar="FILE", help="train an AR model on FILE for two minutes, and score it")
     benchmark.add_argument(
         "--out",
@@ -222,6 +230,7 @@ def build_parser() -> argparse.ArgumentParser:
     yours.add_argument("--drafter", metavar="DIR", help="for a published model")
     yours.add_argument("--check", metavar="my.py:name", help="a function of prompt, expected and answer")
     yours.add_argument("--compile", action="store_true", help="race compiled, not eager")
+    yours.add_argument("--dtype", help="of both models; int8 is the tuned CPU path for published ones")
     for subparser in (training, benchmark):
         details = subparser.add_argument_group("what cannot be guessed about your data")
         column_help = f"the column that holds one of {', '.join(USUAL_NAMES)}"

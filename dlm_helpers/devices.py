@@ -2,6 +2,8 @@
 
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +41,22 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
         capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
         return torch.bfloat16 if capability >= (8, 0) else torch.float16 if capability >= (7, 0) else torch.float32
     if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, int8, not {dtype!r}")
     return DTYPES[name]
+
+
+def wants_int8(dtype: str | torch.dtype | None) -> bool:
+    return dtype in ("int8", torch.int8)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def processor_name() -> str:
@@ -48,6 +64,13 @@ def processor_name() -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return names[0] if names else platform.processor() or platform.machine()
+
+
+def processor_flags() -> set[str]:
+    """Its instruction sets, where Linux tells them."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    return {flag for line in lines if line.startswith(("flags", "Features")) for flag in line.split()}
 
 
 def peak_megabytes(process: int | str = "self") -> float | None:

@@ -1,7 +1,10 @@
 """The text-level object that users hold."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, overload
 
 import torch
@@ -12,12 +15,15 @@ from .decoding.gaps import likeliest
 from .decoding.loop import Decoder, constrain, longest_text, require_count, run_passes
 from .decoding.ngrams import NgramTable
 from .decoding.record import Row
-from .devices import processor_name
+from .devices import one_thread, processor_name
 from .diffusion import ScoreModel, ScoreNoise
 from .efforts import BY_TASK, EffortWarning, require_effort, usual_threshold
 from .generation import Generation, draft_text
 from .pretrained.drafter import Drafter
 from .pretrained.drafting import WithDrafter
+from .pretrained.export import save_published
+from .pretrained.hub import require_extra
+from .pretrained.tokenizer import PublishedTokenizer
 from .prompting import Prompt, Requests, is_conversation, warn_caller
 from .tasks import task
 from .text import Tokenizer
@@ -27,10 +33,12 @@ from .training.recipes import Recipe
 from .training.scoring import total_bits
 from .transformer import CompiledRunner, GraphRunner, Runner, Transformer
 from .transformer.packed import gains_from_packing, packed_copy
+from .transformer.shifted import Shifted
 
 Messages = list[dict[str, str]]
 Prompts = list[str] | tuple[str, ...] | list[Messages]
 LONGEST_SCORED = 1024  # tokens in a window
+FINISHED = object()
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,18 @@ def runner_for(network: Transformer, compile: bool, block_size: int | None = Non
     return (tuned if compile else Runner)(network.pack() if device.type == "cpu" else network, block_size)
 
 
+def int8_runner(parts: Parts, block_size: int | None) -> Runner:
+    network = parts.network
+    if not isinstance(network, Transformer) or network.config.timed or network.config.learned_positions:
+        raise ValueError("dtype='int8' is for Llama-shaped models: not an encoder, SEDD, or one with learned positions")
+    require_extra("onnxruntime", "dtype='int8' needs")
+    from .int8.runner import Int8Runner
+
+    if parts.drafter:  # it reads the states of the whole prompt, so no opening is skipped
+        return Int8Runner(network, taps=parts.drafter.config.taps)
+    return Int8Runner(network, block_size, parts.tokenizer.opening if parts.recipe.causal else ())
+
+
 def decoders_view(runner: Runner, recipe: Recipe, tokenizer: Tokenizer) -> Any:
     """The network with the protocol that its objective's decoders know."""
     if recipe.objective == "sedd":
@@ -64,19 +84,19 @@ def decoders_view(runner: Runner, recipe: Recipe, tokenizer: Tokenizer) -> Any:
         return ScoreModel(runner.denoise, noise, runner.context)
     if recipe.task and recipe.in_place:
         return GridDenoiser(runner.denoise, task(recipe.task).cells, tokenizer, runner.context)
-    return runner
+    return Shifted(runner) if recipe.shifted else runner
 
 
 class Model:
     """A network with its tokenizer. Get one from `load` or `train`."""
 
-    def __init__(self, parts: Parts, device: torch.device, compile: bool = False) -> None:
+    def __init__(self, parts: Parts, device: torch.device, compile: bool = False, int8: bool = False) -> None:
         self.tokenizer, self.recipe, self.training = parts.tokenizer, parts.recipe, parts.training
         self.network, self.drafter = parts.network, parts.drafter
-        self.device, self.dtype = device, parts.network.embedding.dtype
+        self.device, self.dtype = device, torch.int8 if int8 else parts.network.embedding.dtype
         self.task = task(self.recipe.task) if self.recipe.task else None
         aligned = self.recipe.block_size if self.recipe.objective == "block" else None
-        self._runner = runner_for(self.network, compile, aligned)
+        self._runner = int8_runner(parts, aligned) if int8 else runner_for(self.network, compile, aligned)
         self._view = decoders_view(self._runner, self.recipe, self.tokenizer)
         if parts.drafter:
             self._view = WithDrafter(self._runner, self.network, parts.drafter)
@@ -89,6 +109,7 @@ class Model:
         count = sum(weight.numel() for weight in self.network.parameters())
         origin = [f"from {self.recipe.pretrained}"] * bool(self.recipe.pretrained)
         origin += [f"trained on {self.training['data']['source']}"] if self.training else []
+        origin += [f"with adapters of rank {self.recipe.lora}"] if self.recipe.lora else []
         origin += ["with a drafter"] * bool(self.drafter)
         return f"Model({self.recipe.objective}, {count / 1e6:.2f}M parameters, {', '.join(origin)})"
 
@@ -109,7 +130,7 @@ class Model:
             raise ValueError(
                 "this model continues any text; example prompts come with a task model, such as 'programs'"
             )
-        return [example.prompt for example in self.task.examples(count, "test", seed)]
+        return self.task.example_prompts(count, seed)
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         """The ids that `generate` reads for this prompt."""
@@ -155,8 +176,17 @@ class Model:
             raise ValueError("a task's prompt would slide out of the window; use a text model, such as 'python'")
         return chosen
 
+    def _passes(self, decoder: Decoder, rows: list[Row], sampler: Sampler) -> Iterator[None]:
+        """In int8, PyTorch keeps to one thread: its idle ones would spin on the cores that the next pass needs."""
+        passes = run_passes(self._view, decoder, rows, sampler)
+        while True:
+            with one_thread() if self.dtype == torch.int8 else nullcontext():
+                if next(passes, FINISHED) is FINISHED:
+                    return
+            yield
+
     def _run(self, decoder: Decoder, rows: list[Row], sampler: Sampler) -> list[Generation]:
-        for _ in run_passes(self._view, decoder, rows, sampler):
+        for _ in self._passes(decoder, rows, sampler):
             pass
         return [Generation.of(row, self.tokenizer, self.task.spacing if self.task else ()) for row in rows]
 
@@ -211,7 +241,7 @@ class Model:
         chosen = self._choose(decoder, effort, sliding_window, constrained=constraint is not None)
         sampler = Sampler(temperature, top_p, seed, self.tokenizer.mask_id)
         (row,) = self._requests.to_answer([prompt], max_new_tokens, longest_text(self._view, chosen), effort, chat)
-        passes = run_passes(self._view, chosen, constrain([row], chosen, constraint), sampler)
+        passes = self._passes(chosen, constrain([row], chosen, constraint), sampler)
         return (draft_text([*row.tokens, *row.drafts[-1].pending], self.tokenizer, before=row.prompt) for _ in passes)
 
     def infill(
@@ -266,6 +296,13 @@ class Model:
         rows = self._requests.to_revise(prompts, drafts, self._runner.context, None)
         results = self._run(chosen, rows, Sampler(temperature, top_p, seed, self.tokenizer.mask_id))
         return results if many else results[0]
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write the AR mode, with any adapters merged in, to a new folder that `transformers` loads."""
+        if not (isinstance(self.tokenizer, PublishedTokenizer) and self.recipe.causal):
+            raise ValueError("save_pretrained needs a model made from a published one, with objective 'ar' or 'joint'")
+        require_extra()
+        save_published(self.network, self.tokenizer, Path(folder).expanduser())
 
     def bits_per_byte(self, text: str, *, draws: int = 8, seed: int = 0) -> float:
         """Exact for `ar` and `joint`; otherwise an upper bound, estimated from `draws` noisings of each window.

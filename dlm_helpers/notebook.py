@@ -69,10 +69,10 @@ class NotebookRun:
             )
         return model
 
-    def published(self, name: str, drafter: str | None = None) -> Model | None:
-        """A published model, or None and a note if it cannot be fetched. `$DLM_REQUIRE_DOWNLOADS` makes that fail."""
+    def published(self, name: str, drafter: str | None = None, dtype: str = "float32") -> Model | None:
+        """A model that needs a download, or None and a note. `$DLM_REQUIRE_DOWNLOADS` makes that an error."""
         try:
-            return load(name, self.device, dtype="float32", drafter=drafter)
+            return load(name, "cpu" if dtype == "int8" else self.device, dtype=dtype, drafter=drafter)
         except (ConnectionError, ModuleNotFoundError) as error:
             if os.environ.get("DLM_REQUIRE_DOWNLOADS"):
                 raise

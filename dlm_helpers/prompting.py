@@ -82,7 +82,7 @@ class Requests:
         if is_conversation(prompt):
             if chat is False:
                 raise ValueError("with chat=False, a prompt must be a string, not messages")
-            if self.replies and not self.task:
+            if self.replies and not (self.task or self.tokenizer.chats):
                 require_messages(prompt)
                 return self.tokenizer.join_turns(
                     (each["role"], self.tokenizer.encode(each["content"])) for each in prompt

@@ -11,7 +11,7 @@ from dlm_helpers.measure.contest import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIV
 from dlm_helpers.measure.results import read_results, stored_results
 from dlm_helpers.measure.rivals import rivals_table
 from dlm_helpers.measure.tables import describe_hardware, describe_part, markdown_table, with_range
-from dlm_helpers.shipped import DRAFTERS, FIGURES, ROOT
+from dlm_helpers.shipped import CHECKPOINTS, DRAFTERS, FIGURES, ROOT
 
 PUBLISHED = "bench-amd-epyc-2-threads"  # the machine whose results the documents show, unless they name another
 GPU = "bench-nvidia-h100-80gb-hbm3"
@@ -155,7 +155,7 @@ def sections() -> dict[str, str]:
         "lengths": lengths_table(),
         "repair": repair_table(),
         "drafter": drafter_card(),
-        "checkpoints": markdown_table([model_card(name) for name in dlm.RECIPES]),
+        "checkpoints": markdown_table([model_card(name) for name in dlm.RECIPES if (CHECKPOINTS / name).is_dir()]),
     }
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import contextmanager
 
 import pytest
 import safetensors.torch
@@ -117,10 +118,24 @@ def save_published(folder, family):
     return model
 
 
-def downloaded(name):
+@contextmanager
+def skipped_without_downloads():
     try:
-        return dlm.load(name, "cpu")
+        yield
     except ConnectionError as error:
         if os.environ.get("DLM_REQUIRE_DOWNLOADS"):
             raise
         pytest.skip(str(error))
+
+
+def downloaded(name, **options):
+    with skipped_without_downloads():
+        return dlm.load(name, "cpu", **options)
+
+
+def public_task(name):
+    try:
+        (task := dlm.task(name)).examples(1)
+    except ConnectionError as error:
+        pytest.skip(str(error))
+    return task

@@ -27,7 +27,9 @@ def test_every_kind_of_model_keeps_to_a_regex(models, kind):
     assert list(model.stream("the", 14, regex=DATE))[-1] == model.generate("the", 14, regex=DATE).text
 
 
-@pytest.mark.parametrize("name", [name for name in dlm.RECIPES if not name.endswith("-ar") and name != "sudoku"])
+@pytest.mark.parametrize(
+    "name", [name for name in dlm.RECIPES if not name.endswith("-ar") and name not in ("sudoku", "calls")]
+)
 def test_every_shipped_diffusion_model_writes_valid_json_with_just_enough_room(name):
     model = dlm.load(name, "cpu")
     prompt, fewest = (

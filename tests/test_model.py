@@ -189,8 +189,8 @@ def test_the_default_precision_is_what_the_card_has_units_for(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, capability=capability: capability)
         assert resolve_dtype(None, torch.device("cuda")) == dtype
     assert resolve_dtype(None, torch.device("cpu")) == torch.float32
-    with pytest.raises(ValueError, match="dtype must be one of float32, float16, bfloat16, not 'int8'"):
-        dlm.load("programs", dtype="int8")
+    with pytest.raises(ValueError, match="dtype must be one of float32, float16, bfloat16, int8, not 'int4'"):
+        dlm.load("programs", dtype="int4")
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -51,11 +51,15 @@ def joint_loss(
     blocks: int = 8,
     diffusion_weight: float = 0.3,
     wrong_tokens: float = 0.0,
+    shifted: bool = False,
 ) -> Tensor:
     """Next-token loss on a clean copy, plus denoising loss on noisy blocks at any offset, in one pass.
 
     With `wrong_tokens`, the blocks also hold errors, and their visible positions carry a loss too.
+    With `shifted`, a noisy position predicts the one after it, as a clean one does.
     """
+    if shifted and wrong_tokens:
+        raise ValueError("a shifted model does not predict a token where it reads it, so it cannot learn to edit")
     x0, (B, L) = batch.x0, batch.x0.shape
     starts, sizes, masked = draw_blocks(batch, blocks, block_size, generator)
     offsets = torch.arange(block_size, device=x0.device)
@@ -76,7 +80,11 @@ def joint_loss(
 
     if wrong_tokens:
         xt = add_wrong_tokens(predict, batch, xt, live, wrong_tokens, block_size, generator)
-    select = torch.cat([batch.scored.roll(-1, 1), live if wrong_tokens else live & masked], 1)
+    asked = live if wrong_tokens else live & masked
+    if shifted:  # a block's first token is predicted by the clean token before it, in the next-token loss
+        asked = (asked & (offsets > 0).repeat(blocks)).roll(-1, 1)
+        targets = targets.roll(-1, 1)
+    select = torch.cat([batch.scored.roll(-1, 1), asked], 1)
     logits = network(torch.cat([x0, xt], 1), sees, all_positions, select)
     losses = token_losses(logits, torch.cat([x0.roll(-1, 1), targets], 1)[select], batch.mask_id)
     noisy = select.nonzero()[:, 1] >= L
@@ -84,7 +92,21 @@ def joint_loss(
     return next_token + diffusion_weight * denoising
 
 
-def joint_bound(network: Network, batch: Batch, generator: torch.Generator, block_size: int, draws: int = 1) -> Tensor:
+def shifted_logits(
+    network: Network, tokens: Tensor, sees: Tensor, positions: Tensor, masked: Tensor, starts: Tensor
+) -> Tensor:
+    """(N, V): for each `masked` (B, blocks * K) position, the logits of the token before it, noisy or clean."""
+    B, T = tokens.shape
+    before = torch.arange(T - masked.shape[1] - 1, T - 1, device=tokens.device).repeat(B, 1)
+    before[:, :: masked.shape[1] // starts.shape[1]] = starts - 1
+    wanted = (before + T * torch.arange(B, device=tokens.device)[:, None])[masked]  # among all B * T tokens
+    select = torch.zeros(B * T, dtype=torch.bool, device=tokens.device).index_fill(0, wanted, True)
+    return network(tokens, sees, positions, select.view(B, T))[select.cumsum(0)[wanted] - 1]
+
+
+def joint_bound(
+    network: Network, batch: Batch, generator: torch.Generator, block_size: int, draws: int = 1, shifted: bool = False
+) -> Tensor:
     """(B,): the bound of the diffusion mode, whose blocks tile the scored tokens. A finished text repeats its end."""
     x0, (B, L), device = batch.x0, batch.x0.shape, batch.x0.device
     first, span = batch.scored.int().argmax(1, keepdim=True), batch.scored.sum(1, keepdim=True)
@@ -99,7 +121,10 @@ def joint_bound(network: Network, batch: Batch, generator: torch.Generator, bloc
         masked, weight = mask_k_of_n(live, (draw + offsets) / draws, torch.rand(live.shape, generator=generator))
         masked, weight = masked.flatten(1), weight.repeat_interleave(block_size, 1)
         tokens = torch.cat([x0, targets.masked_fill(masked, batch.mask_id)], 1)
-        logits = network(tokens, sees, positions, torch.nn.functional.pad(masked, (L, 0)))
+        if shifted:
+            logits = shifted_logits(network, tokens, sees, positions, masked, starts)
+        else:
+            logits = network(tokens, sees, positions, torch.nn.functional.pad(masked, (L, 0)))
         losses = token_losses(logits, targets[masked], batch.mask_id)
         total += (weight * losses.new_zeros(masked.shape).masked_scatter(masked, losses)).sum(1)
     return total / draws

@@ -2,12 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
-
-import torch
 
 from ..decoding.loop import Decoder
 from ..decoding.ngrams import NgramTable, count_ngrams
@@ -15,7 +12,6 @@ from ..loading import load
 from ..model import Model
 from ..training import RECIPES
 from ..training.sources import training_data
-from .llama_cpp import llama_cpp_entry
 from .peers import transformers_entry
 from .race import Entry, race, round_rates, speed_table, tokens_per_second
 
@@ -86,33 +82,14 @@ def tuned_ngram(twin: Model, prompts: Sequence[str], options: Settings) -> Setti
     return fastest(grid, partial(ngram_entry, twin), prompts, warm_up_for(twin, len(prompts)), options)
 
 
-def tuned_llama_cpp(twin: Model, prompts: Sequence[str], options: Settings) -> Settings:
-    """A model this small may be fastest on one thread."""
-    counts = sorted({1, torch.get_num_threads()})
-    grid = [{"threads": threads, "flash_attention": flash} for threads in counts for flash in (False, True)]
-    with ExitStack() as servers:
-        return fastest(grid, lambda **each: servers.enter_context(llama_cpp_entry(twin, **each)), prompts, 1, options)
-
-
-def outside_peers(
-    twin: Model, tuning: Sequence[str], options: Settings, servers: ExitStack
-) -> tuple[dict[str, Entry], Settings]:
-    """The peers that can run here, and a record of their settings and of why any is `absent`."""
-    record: Settings = {}
-
-    def start_llama_cpp() -> Entry:
-        record["llama_cpp_settings"] = settings = tuned_llama_cpp(twin, tuning[:8], options)
-        return servers.enter_context(llama_cpp_entry(twin, **settings))
-
-    entries, absent = {}, []
-    for label, start in ((TRANSFORMERS, partial(transformers_entry, twin)), (LLAMA_CPP, start_llama_cpp)):
-        try:
-            entries[label] = start()
-        except ImportError as error:
-            absent.append(f"{label}: {error.name} is not installed")
-        except (ValueError, OSError) as error:
-            absent.append(f"{label}: {error}")
-    return entries, record | ({"absent": "; ".join(absent)} if absent else {})
+def outside_peers(twin: Model) -> tuple[dict[str, Entry], Settings]:
+    """`transformers`, or else a record of why it is `absent`."""
+    try:
+        return {TRANSFORMERS: transformers_entry(twin)}, {}
+    except ImportError as error:
+        return {}, {"absent": f"{TRANSFORMERS}: {error.name} is not installed"}
+    except (ValueError, OSError) as error:
+        return {}, {"absent": f"{TRANSFORMERS}: {error}"}
 
 
 def our_entry(name: str, label: str, device: str | None, compile: bool) -> Contestant:
@@ -161,13 +138,11 @@ def contest(
         for entry in fields[mode].values():
             for index, prompt in enumerate(prompts[: warm_up_for(entry.model, len(prompts), otherwise=0)]):
                 entry(prompt, seed=index, **options)
-    with ExitStack() as servers:
-        peers, record = outside_peers(load(f"{name}-ar", device), tuning, options, servers)
-        fields["eager"] |= peers
-        report["eager"] |= record
-        entries = {f"{mode} {label}": entry for mode, field in fields.items() for label, entry in field.items()}
-        turn = math.ceil(len(prompts) / TURNS)
-        results = race(entries, prompts, warm_up=2, turn=turn, **options)
+    peers, record = outside_peers(load(f"{name}-ar", device))
+    fields["eager"] |= peers
+    report["eager"] |= record
+    entries = {f"{mode} {label}": entry for mode, field in fields.items() for label, entry in field.items()}
+    results = race(entries, prompts, warm_up=2, turn=math.ceil(len(prompts) / TURNS), **options)
     for mode, field in fields.items():
         if outputs := {label: results[f"{mode} {label}"] for label in field}:
             report[mode]["rows"] = {

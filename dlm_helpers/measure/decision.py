@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,11 @@ import numpy as np
 from ..decoding.loop import require_count
 from ..devices import hardware
 from ..generation import Generation
-from ..loading import Device, Source, load, twin_folder
+from ..loading import Device, Source, load, twin_of
 from ..model import Model
 from ..records.columns import Pair
 from ..records.source import as_data
 from ..records.splits import SplitData, report_left_out
-from ..shipped import CHECKPOINTS
 from ..training.custom import load_function
 from .contest import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE, TWIN, Contestant, Settings, fastest, warm_up_for
 from .held_out import NEW_TOKENS, HeldOut, held_out_bits, pair_row, text_rows
@@ -51,12 +49,6 @@ class Comparison:
 
 def exact_match(prompt: Any, expected: str, answer: str) -> bool:
     return answer.strip() == expected.strip()
-
-
-def twin_of(model: Source) -> Source | None:
-    if isinstance(model, str) and (CHECKPOINTS / f"{model}-ar").is_dir() and Path(model).name == model:
-        return f"{model}-ar"
-    return folder if (folder := twin_folder(model)).is_dir() else None
 
 
 def line_up(model: Model, twin: Model | None) -> dict[str, tuple[Model, str]]:
@@ -150,6 +142,7 @@ def compare(
     compile: bool = False,
     device: Device = None,
     seed: int = 0,
+    dtype: str | None = None,
 ) -> Comparison:
     """Race every decoder of `model` against its `twin`, and end with a verdict. Both are given as `load` takes them.
 
@@ -162,8 +155,8 @@ def compare(
     if not all(isinstance(each, str | os.PathLike) for each in (model, twin or "")):
         raise ValueError("give each model's folder or name, since its memory is measured in a new process")
     judge = load_function(check) if isinstance(check, str) else check or exact_match
-    ours, twin = load(model, device, compile, drafter=drafter), twin or twin_of(model)
-    theirs = load(twin, device, compile) if twin else None
+    ours, twin = load(model, device, compile, dtype, drafter), twin or twin_of(model)
+    theirs = load(twin, device, compile, dtype) if twin else None
     decoders, models = line_up(ours, theirs), [ours, *filter(None, [theirs])]
     if len({each.recipe.held_out for each in models}) > 1:
         raise ValueError("the model and its twin were trained with different held_out shares, so no test split is fair")
@@ -215,7 +208,12 @@ def compare(
             loading = {
                 key: path and (path if isinstance(path, str) else os.path.abspath(path)) for key, path in where.items()
             }
-            request = {"loading": loading, "label": name, "device": str(ours.device), "options": options}
+            request = {
+                "loading": loading | {"dtype": dtype},
+                "label": name,
+                "device": str(ours.device),
+                "options": options,
+            }
             row["megabytes"] = peak_alone(**request, mode="compiled" if compile else "eager", prompts=asked[:3])
     results = {
         "data": divided.data.name,
@@ -227,7 +225,7 @@ def compare(
         "judged_by": "your checker" if check else "exact match",
         "compiled": ours.compiled,
         "ngram_settings": ngram,
-        "hardware": hardware(ours.device),
+        "hardware": hardware(ours.device) | ({"dtype": str(dtype)} if dtype else {}),
         "rows": rows,
     }
     if divided.pairs:

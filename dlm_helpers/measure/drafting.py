@@ -1,8 +1,7 @@
-"""A published chat model with its drafter, against prompt lookup and the outside peers."""
+"""A published chat model with its drafter, against prompt lookup and `transformers`."""
 
 import statistics
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -12,8 +11,9 @@ from ..decoding.verify import verify_greedy
 from ..generation import Generation
 from ..loading import load
 from ..model import Model
-from ..pretrained.prompts import generated_prompts, held_out_requests
+from ..pretrained.prompts import held_out_requests
 from ..text import stdlib_corpus
+from ..training.recipes import CHAT_MODEL
 from .contest import TRANSFORMERS, outside_peers
 from .intervals import Interval, ratio_interval
 from .peers import prompt_ids
@@ -21,7 +21,6 @@ from .prompts import continuations
 from .quality import repeated_share
 from .race import Entry, race, speed_table
 
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN, LOOKUP, DRAFTED = "cached AR", "AR + prompt lookup", "speculative, with the drafter"
 NEW_TOKENS, SOURCE_PROMPTS, SAMPLED = 64, 8, 24
 
@@ -73,10 +72,8 @@ def bench_pretrained(device: str | None, count: int | None = None) -> dict[str, 
     kinds, prompts = zip(*held_out_prompts(model)[:count], strict=True)
     options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "temperature": 0.0}
     ours = our_entries(model)
-    tuning: list[Any] = list(map(asked, generated_prompts(2, seed=1)))
-    with ExitStack() as servers:
-        peers, record = outside_peers(model, tuning, options | {"max_new_tokens": 24}, servers)
-        greedy = race(ours | peers, prompts, warm_up=1, **options)
+    peers, record = outside_peers(model)
+    greedy = race(ours | peers, prompts, warm_up=1, **options)
     sampled = race(ours, prompts[:SAMPLED], warm_up=0, max_new_tokens=NEW_TOKENS, temperature=0.7)
     report = {"model": CHAT_MODEL, "prompts": len(prompts), "max_new_tokens": NEW_TOKENS, **record}
     report |= {"greedy": summary(greedy, kinds), "sampled": summary(sampled, kinds[:SAMPLED])}

@@ -92,7 +92,7 @@ def held_out_bits(model: Model, rows: Rows, as_diffusion: bool) -> Interval:
     recipe, tokenizer, generator = model.recipe, model.tokenizer, generator_for("held out")
     nats = partial(row_nats, recipe=recipe)
     if as_diffusion and recipe.objective == "joint":
-        nats = partial(joint_bound, block_size=recipe.block_size)
+        nats = partial(joint_bound, block_size=recipe.block_size, shifted=recipe.shifted)
     batches = batches_of(rows, tokenizer)
     if budget := not recipe.causal and model.training.get("data", {}).get("longest_answer"):
         batches = [answer_batch([row], recipe, tokenizer, budget) for row in rows]

@@ -1,33 +1,57 @@
-"""An outside peer: the AR twin's own weights in fp32, run by llama.cpp's server on this machine's loopback address."""
+"""An outside peer: an AR model's own weights, quantized and run by llama.cpp, through `llama-cpp-python`."""
 
-import http.client
-import json
-import secrets
-import shutil
-import socket
-import subprocess
-import tempfile
+import ctypes
+import re
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from einops import rearrange
 
 from ..decoding.record import Draft
+from ..devices import processor_flags
 from ..generation import Generation
 from ..model import Model
-from ..transformer import llama_config, llama_weights
-from .peers import prompt_ids, unwritten_ids
-from .race import Entry
+from ..pretrained.export import published_weights
+from ..transformer import llama_config
 
-SERVER, LOOPBACK = "llama-server", "127.0.0.1"
-SECONDS_TO_START = 60
+QUANTIZATIONS = ("Q8_0", "Q4_0")
+CONTEXT = 512
+INSTRUCTION_SETS = {  # Linux's name for each that speeds llama.cpp, and llama.cpp's own
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "fma": "FMA",
+    "f16c": "F16C",
+    "avx_vnni": "AVX_VNNI",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "amx_int8": "AMX_INT8",
+    "asimddp": "DOTPROD",
+    "i8mm": "MATMUL_INT8",
+}
+
+
+def require_native(reported: list[str], flags: set[str]) -> None:
+    if lacking := [own for flag, own in INSTRUCTION_SETS.items() if flag in flags and own not in reported]:
+        raise ValueError(
+            f"this build of llama.cpp lacks {', '.join(lacking)}, which the processor has, so a race would flatter us. "
+            "Build it here: pip install --force-reinstall --no-deps --no-cache-dir llama-cpp-python"
+        )
+
+
+def llama_cpp_build() -> dict[str, Any]:
+    """Its version and instruction sets. Raises ImportError if there is none, and ValueError if it is no fair peer."""
+    import gguf  # noqa: F401
+    import llama_cpp
+
+    reported = re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode())
+    require_native(reported, processor_flags())
+    return {"version": llama_cpp.__version__, "instruction_sets": reported}
 
 
 def export_gguf(twin: Model, path: Path) -> None:
-    """Raises ImportError without the `gguf` package, and ValueError for a network that is not Llama's."""
+    """In fp32, with any adapters merged. Raises ValueError for a network that is not Llama's."""
     import gguf
 
     config, tokenizer = twin.network.config, twin.tokenizer
@@ -42,16 +66,16 @@ def export_gguf(twin: Model, path: Path) -> None:
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_layer_norm_rms_eps(config.norm_eps)
 
-    # Only ids are exchanged, so tokens get made-up spellings: the server fails on output that is not valid UTF-8.
+    # Both sides use our tokenizer, and only ids are exchanged. So tokens get made-up spellings.
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([f"t{token}" for token in range(config.vocab_size)])
+    writer.add_token_list([f"t{token}" for token in range(config.vocab_size - config.input_only)])
     writer.add_token_merges(["t 0"])
-    writer.add_bos_token_id(tokenizer.start_id)
+    writer.add_bos_token_id(tokenizer.end_id)
     writer.add_eos_token_id(tokenizer.end_id)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-    for name, weight in llama_weights(twin.network).items():
+    for name, weight in published_weights(twin.network).items():
         if "q_proj" in name or "k_proj" in name:  # we rotate the pair (i, i + K/2), and llama.cpp neighbours
             weight = rearrange(weight, "(head half i) d -> (head i half) d", half=2, i=config.head_width // 2)
         if config.untied or not name.startswith("lm_head"):
@@ -62,88 +86,64 @@ def export_gguf(twin: Model, path: Path) -> None:
     writer.close()
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+def quantized_files(twin: Model, folder: Path) -> dict[str, Path]:
+    """By llama.cpp's own quantizer, with its defaults."""
+    import llama_cpp
+    from llama_cpp._logger import set_verbose
+
+    set_verbose(False)
+    export_gguf(twin, whole := folder / "F32.gguf")
+    files = {kind: folder / f"{kind}.gguf" for kind in QUANTIZATIONS}
+    for kind, path in files.items():
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if llama_cpp.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(settings)):
+            raise OSError(f"llama.cpp could not write {path}")
+    whole.unlink()
+    return files
 
 
-class Server:
-    """A child process that answers only those who hold its key."""
+def open_llama(path: Path, flash_attention: bool, lookup: int = 0, all_logits: bool = False) -> Any:
+    """With as many threads as we use. `lookup` is the length of its prompt lookup's drafts."""
+    from llama_cpp import Llama
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-    def __init__(self, program: str, model: Path, flags: list[str]) -> None:
-        self.port, self.key, self.log = free_port(), secrets.token_hex(16), model.with_suffix(".log")
-        (key_file := model.with_suffix(".key")).write_text(self.key, encoding="ascii")
-        own = ["--model", str(model), "--host", LOOPBACK, "--port", str(self.port), "--api-key-file", str(key_file)]
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen([program, *own, *flags], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-
-    def ask(self, path: str, request: dict[str, Any] | None = None) -> Any:
-        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
-        with closing(http.client.HTTPConnection(LOOPBACK, self.port, timeout=600)) as connection:
-            connection.request("POST" if request else "GET", path, json.dumps(request) if request else None, headers)
-            response = connection.getresponse()
-            body = response.read().decode(errors="replace")
-        if response.status != 200:
-            raise ChildProcessError(f"{SERVER} answered {response.status}: {body[:200]}")
-        return json.loads(body)
-
-    def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + SECONDS_TO_START
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError):
-                self.ask("/health")
-                return
-            time.sleep(0.05)
-        last_line = self.log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
-        raise ChildProcessError(f"{SERVER} did not start: {last_line[-200:]}")
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
+    return Llama(
+        str(path),
+        n_ctx=CONTEXT,
+        n_threads=torch.get_num_threads(),
+        n_threads_batch=torch.get_num_threads(),
+        flash_attn=flash_attention,
+        draft_model=LlamaPromptLookupDecoding(num_pred_tokens=lookup) if lookup else None,
+        logits_all=all_logits or bool(lookup),
+        verbose=False,
+    )
 
 
-def completion(server: Server, twin: Model) -> Entry:
-    tokenizer = twin.tokenizer
-    fixed = {
-        "cache_prompt": False,
-        "return_tokens": True,
-        "samplers": ["temperature"],
-        "logit_bias": [[token, False] for token in unwritten_ids(twin)],
-    }
+class LlamaCppEntry:
+    """A greedy entry for a race. It keeps the template's opening cached, as our int8 path does, and nothing more."""
 
-    def generate(prompt: str, max_new_tokens: int, seed: int, temperature: float = 0.0) -> Generation:
-        asked = {"prompt": prompt_ids(twin, prompt), "n_predict": max_new_tokens, "seed": seed}
-        answer = server.ask("/completion", fixed | asked | {"temperature": temperature})
-        new, timings = answer["tokens"], answer["timings"]
-        tokens = [token for token in new if token != tokenizer.end_id]
-        first, seconds = timings["prompt_ms"] / 1000, (timings["prompt_ms"] + timings["predicted_ms"]) / 1000
-        drafts = [Draft(min(1, len(tokens)), (), first), Draft(len(tokens), (), seconds)]
-        reason: Any = "length" if tokens == new else "stop"
-        return Generation(tokenizer.decode(tokens), tokens, len(new), seconds, reason, drafts, tokenizer)
+    def __init__(self, twin: Model, path: Path, flash_attention: bool = False, lookup: int = 0) -> None:
+        self.twin, self.passes = twin, 0
+        self.llama = open_llama(path, flash_attention, lookup)
+        self.run_pass, self.llama.eval = self.llama.eval, self.counted_pass
 
-    return generate
+    def counted_pass(self, tokens: list[int]) -> None:
+        self.passes += 1
+        self.run_pass(tokens)
 
-
-@contextmanager
-def llama_cpp_entry(twin: Model, threads: int, flash_attention: bool = False) -> Iterator[Entry]:
-    """An entry for a race. Its times are the server's own, so the request is free, and its `pid` is the server's."""
-    if (program := shutil.which(SERVER)) is None:
-        raise FileNotFoundError(f"{SERVER} is not on the PATH")
-    flags = {
-        "--ctx-size": twin.network.config.context + 1,
-        "--parallel": 1,
-        "--threads": threads,
-        "--flash-attn": "on" if flash_attention else "off",
-        "--cache-type-k": "f32",
-        "--cache-type-v": "f32",
-        "--cache-ram": 0,
-        **({"--device": "none"} if twin.device.type == "cpu" else {"--gpu-layers": "all"}),
-    }
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        export_gguf(twin, model := Path(folder, "twin.gguf"))
-        with closing(Server(program, model, [str(word) for pair in flags.items() for word in pair])) as server:
-            server.wait_until_ready()
-            entry = completion(server, twin)
-            entry.pid = server.process.pid  # type: ignore[attr-defined]
-            yield entry
+    def __call__(self, prompt: Any, max_new_tokens: int, seed: int = 0) -> Generation:
+        tokenizer = self.twin.tokenizer
+        self.llama.n_tokens = min(self.llama.n_tokens, len(tokenizer.opening))
+        self.passes = 0
+        tokens: list[int] = []
+        drafts: list[Draft] = []
+        began = time.perf_counter()
+        for token in self.llama.generate(self.twin.encode_prompt(prompt), temp=0.0):
+            if not (ended := token == tokenizer.end_id or token in tokenizer.other_ends):
+                tokens.append(token)
+            drafts[self.passes - 1 :] = [Draft(len(tokens), (), time.perf_counter() - began)]
+            if ended or len(tokens) == max_new_tokens:
+                break
+        text, seconds = tokenizer.decode(tokens), drafts[-1].seconds
+        return Generation(text, tokens, self.passes, seconds, "stop" if ended else "length", drafts, tokenizer)

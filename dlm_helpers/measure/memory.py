@@ -5,7 +5,6 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,7 @@ import torch
 from ..devices import peak_megabytes, resolve_device
 from ..loading import load
 from .bench import RACES, workload
-from .contest import LLAMA_CPP, TRANSFORMERS, our_entry, our_labels
-from .llama_cpp import llama_cpp_entry
-from .peers import transformers_entry
+from .contest import TRANSFORMERS, our_entry, our_labels, outside_peers
 from .race import Entry
 
 PROMPTS = 3
@@ -35,25 +32,20 @@ def peak_here(
     It is of the race `name`'s entry, or of a decoder of the model that has the arguments `loading`.
     """
     entry: Entry
-    with ExitStack() as servers:
-        try:
-            if loading:
-                entry = partial(load(**loading, device=device, compile=mode == "compiled").generate, decoder=label)
-            elif label == LLAMA_CPP:
-                entry = servers.enter_context(llama_cpp_entry(load(f"{name}-ar", device), threads=1))
-            elif label == TRANSFORMERS:
-                entry = transformers_entry(load(f"{name}-ar", device))
-            else:
-                entry = our_entry(name, label, device, mode == "compiled")
-        except (ImportError, ValueError, OSError):
-            if label not in (LLAMA_CPP, TRANSFORMERS):
-                raise
+    if loading:
+        entry = partial(load(**loading, device=device, compile=mode == "compiled").generate, decoder=label)
+    elif label == TRANSFORMERS:
+        peers, _ = outside_peers(load(f"{name}-ar", device))
+        if not peers:
             return None
-        for prompt in prompts:
-            entry(prompt, seed=0, **options)
-        if (chosen := resolve_device(device)).type == "cuda":
-            return None if label == LLAMA_CPP else torch.cuda.max_memory_allocated(chosen) / 1e6
-        return peak_megabytes(getattr(entry, "pid", "self"))
+        entry = peers[label]
+    else:
+        entry = our_entry(name, label, device, mode == "compiled")
+    for prompt in prompts:
+        entry(prompt, seed=0, **options)
+    if (chosen := resolve_device(device)).type == "cuda":
+        return torch.cuda.max_memory_allocated(chosen) / 1e6
+    return peak_megabytes()
 
 
 def peak_alone(**request: Any) -> float | None:
@@ -74,7 +66,7 @@ def bench_memory(device: str | None, modes: Sequence[str], names: Sequence[str] 
             prompts, options = workload(name, "test", PROMPTS)
             shared = {"name": name, "device": device, "prompts": prompts, "options": options}
             for mode in modes:
-                labels = our_labels(name, mode == "compiled") + [TRANSFORMERS, LLAMA_CPP] * (mode == "eager")
+                labels = our_labels(name, mode == "compiled") + [TRANSFORMERS] * (mode == "eager")
                 jobs = {label: pool.submit(peak_alone, label=label, mode=mode, **shared) for label in labels}
                 peaks.setdefault(name, {})[mode] = {label: job.result() for label, job in jobs.items()}
     return {"prompts": PROMPTS, "of": "GPU" if resolve_device(device).type == "cuda" else "process", "megabytes": peaks}

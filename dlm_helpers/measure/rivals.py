@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-from .contest import DIFFUSION, LLAMA_CPP, NGRAM, OVERLAPPED, SPECULATIVE, TRANSFORMERS, TWIN
+from .contest import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE, TRANSFORMERS, TWIN
 from .race import speed_ratio
 
 SETTLED_TASKS = ("programs", "apps", "support", "arithmetic")
@@ -14,7 +14,6 @@ RIVALS = {  # its mode and label, and the modes that ours may be in
     "n-gram drafts, both eager": ("eager", NGRAM, ("eager",)),
     "n-gram drafts, both compiled": ("compiled", NGRAM, ("compiled",)),
     "transformers.generate, against our best": ("eager", TRANSFORMERS, ("eager", "compiled")),
-    "llama.cpp, against our best": ("eager", LLAMA_CPP, ("eager", "compiled")),
 }
 
 

@@ -77,13 +77,17 @@ class RowDrafter:
         return guess.where(of_guess > of_best, drafter.shortlist[best]).tolist(), of_guess.maximum(of_best).tolist()
 
 
-class DraftingSession(TappedSession):
-    def __init__(self, network: Transformer, drafter: Drafter, head: Tensor, rows: int, length: int) -> None:
-        super().__init__(network, drafter.config.taps, rows, length)
-        self.rows = [RowDrafter(drafter, head, length) for _ in range(rows)]
+class DraftingSession:
+    """`session` keeps the `states` of the layers that the drafter reads."""
+
+    def __init__(self, session: Any, rows: list[RowDrafter]) -> None:
+        self.session, self.rows = session, rows
+
+    def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
+        return self.session(tokens, starts, noisy, keep)
 
     def propose(self, row: int, text: list[int]) -> tuple[list[int], list[float]]:
-        return self.rows[row].propose(text, self.states[row])
+        return self.rows[row].propose(text, self.session.states[row])
 
 
 class WithDrafter:
@@ -93,4 +97,10 @@ class WithDrafter:
         self.context = runner.context
         drafter.to(network.embedding.device).borrow(network.embedding, network.output_weight)
         self.open: Callable[..., Any] = runner.open
-        self.open_drafting = partial(DraftingSession, runner.network, drafter, drafter.head())
+        self.drafter, self.head = drafter, drafter.head()
+        eager = partial(TappedSession, runner.network, drafter.config.taps)
+        self.open_tapped: Callable[..., Any] = runner.open if getattr(runner, "taps", None) else eager
+
+    def open_drafting(self, rows: int, length: int) -> DraftingSession:
+        drafters = [RowDrafter(self.drafter, self.head, length) for _ in range(rows)]
+        return DraftingSession(self.open_tapped(rows, length), drafters)

@@ -25,12 +25,11 @@ def settle_progress_bars() -> None:
         import tqdm.auto  # noqa: F401
 
 
-def require_extra() -> None:
+def require_extra(package: str = "transformers", who: str = "published models need") -> None:
     settle_progress_bars()
-    if find_spec("transformers") is None:
+    if find_spec(package) is None:
         raise ModuleNotFoundError(
-            "published models need transformers: install the extra, as in pip install '.[pretrained]'",
-            name="transformers",
+            f"{who} {package}: install the extra, as in pip install '.[pretrained]'", name=package
         )
 
 
@@ -40,7 +39,7 @@ def is_hub_name(source: object) -> bool:
     return bool(named and not Path(named[1]).is_dir())
 
 
-def download(name: str, files: list[str]) -> Path:
+def download(name: str, files: list[str], revision: str | None = None) -> Path:
     """The folder in the hub's cache. With no network, an earlier download serves."""
     require_extra()
     from huggingface_hub import snapshot_download, try_to_load_from_cache
@@ -50,7 +49,7 @@ def download(name: str, files: list[str]) -> Path:
         fetched = any(isinstance(try_to_load_from_cache(name, file), str) for file in (WEIGHTS, INDEX))
         watched = WEIGHTS in files and not fetched and sys.stderr.isatty()
         with nullcontext() if watched else disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=files))
+            return Path(snapshot_download(name, allow_patterns=files, revision=revision))
     except Exception as error:  # the client raises its own errors and its HTTP library's
         reason = str(error).strip().partition("\n")[0][:200]
         raise ConnectionError(

@@ -4,17 +4,18 @@ import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..text import Tokenizer
 from ..transformer import Transformer, TransformerConfig
 from .encoder import ENCODERS, Encoder, EncoderConfig, quietly
 from .hub import CONFIG, FILES, Weights, download, is_hub_name, read_json, require_extra
 from .layouts import CAUSAL, MASKED, Settings, parts_of, read_backbone, shape_of
-from .tokenizer import Messages, PublishedTokenizer, SpecialIds
+from .template import ChatTemplate
+from .tokenizer import PublishedTokenizer, SpecialIds
 
 LARGE = 2e9  # bytes of files, above which weights are not widened to fp32 unless that is asked for
 END_OF_TURN = ("<|eot_id|>", "<|im_end|>")  # LLaDA's and Dream's configurations name only the end of a text
@@ -27,6 +28,7 @@ class Published:
     tokenizer: PublishedTokenizer
     causal: bool
     fingerprint: str  # tells one model's weights from another's, at any precision
+    revision: str | None = None  # the hub's commit
 
 
 def read_settings(folder: Path, name: str) -> tuple[Settings, TransformerConfig | None]:
@@ -56,8 +58,8 @@ def read_own_tokenizer(folder: Path, family: str) -> Any:
         raise ValueError(f"cannot read the tokenizer in {folder}: {str(error).strip()[:200]}") from None
 
 
-def render(own: Any, messages: Messages) -> str:
-    return str(own.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
+def template_of(own: Any) -> ChatTemplate | None:
+    return ChatTemplate(own.get_chat_template(), dict(own.special_tokens_map)) if own.chat_template else None
 
 
 def read_tokenizer(folder: Path, settings: Settings, vocab_size: int) -> PublishedTokenizer:
@@ -78,10 +80,10 @@ def read_tokenizer(folder: Path, settings: Settings, vocab_size: int) -> Publish
         raise ValueError(f"the tokenizer in {folder} has {len(own)} ids, but the network has {vocab_size}")
     starts_text = own("a").input_ids[:1] == [start]
     ids = SpecialIds(vocab_size=vocab_size, ends=ends, start=start, starts_text=starts_text, mask=mask)
-    return PublishedTokenizer(own.backend_tokenizer.to_str(), ids, partial(render, own) if own.chat_template else None)
+    return PublishedTokenizer(own.backend_tokenizer.to_str(), ids, template_of(own))
 
 
-def read_encoder(folder: Path, settings: Settings) -> tuple[Encoder, PublishedTokenizer]:
+def read_encoder_config(folder: Path, settings: Settings) -> tuple[EncoderConfig, PublishedTokenizer]:
     if not all(isinstance(settings.get(key), int) for key in ("vocab_size", "max_position_embeddings")):
         raise ValueError(f"{folder / CONFIG} lacks vocab_size or max_position_embeddings")
     size = settings["vocab_size"]
@@ -94,7 +96,7 @@ def read_encoder(folder: Path, settings: Settings) -> tuple[Encoder, PublishedTo
         closing_id=tokenizer.end_id,
         never=[token for token in range(size) if not tokenizer.is_text(token)],
     )
-    return Encoder(config, folder).requires_grad_(False), tokenizer
+    return config, tokenizer
 
 
 def hash_of(tensors: Iterable[torch.Tensor]) -> str:
@@ -108,22 +110,41 @@ def fingerprint_of(weights: Weights, network: Transformer, family: str) -> str:
     return hash_of(weights.read(name, tuple(part.shape)) for name, part in list(parts_of(network, family))[-4:])
 
 
-def load_published(
-    source: str | os.PathLike[str], device: torch.device, dtype: torch.dtype, keep_large_narrow: bool = False
-) -> Published:
-    """With `keep_large_narrow`, a large model that is stored in half precision gets bf16 in place of fp32."""
+def find_published(source: str | os.PathLike[str], revision: str | None = None) -> tuple[str, Path]:
+    """Its name, and its folder, which is downloaded if need be."""
     require_extra()
     if is_hub_name(source):
         name = str(source)
-        read_settings(download(name, [CONFIG]), name)  # refuse before fetching gigabytes
-        folder = download(name, FILES)
-    elif (folder := Path(source).expanduser()).is_dir():
-        name = folder.resolve().name
-    else:
+        read_settings(download(name, [CONFIG], revision), name)  # refuse before fetching gigabytes
+        return name, download(name, FILES, revision)
+    if not (folder := Path(source).expanduser()).is_dir():
         raise FileNotFoundError(f"{os.fspath(source)!r} is neither a folder nor a hub name, such as 'owner/model'")
+    return folder.resolve().name, folder
+
+
+def read_without_weights(source: str, revision: str | None = None) -> tuple[Tokenizer, int, bool]:
+    """A model's tokenizer, its context, and whether it is causal."""
+    name, folder = find_published(source, revision)
+    settings, shape = read_settings(folder, name)
+    if shape is None:
+        config, tokenizer = read_encoder_config(folder, settings)
+        return tokenizer, config.context, False
+    return read_tokenizer(folder, settings, shape.vocab_size), shape.context, settings["model_type"] in CAUSAL
+
+
+def load_published(
+    source: str | os.PathLike[str],
+    device: torch.device,
+    dtype: torch.dtype,
+    keep_large_narrow: bool = False,
+    revision: str | None = None,
+) -> Published:
+    """With `keep_large_narrow`, a large model that is stored in half precision gets bf16 in place of fp32."""
+    name, folder = find_published(source, revision)
     (settings, shape), weights = read_settings(folder, name), Weights(folder)
     if shape is None:
-        encoder, tokenizer = read_encoder(folder, settings)
+        config, tokenizer = read_encoder_config(folder, settings)
+        encoder = Encoder(config, folder).requires_grad_(False)
         fingerprint = hash_of(list(encoder.parameters())[-8:])
         return Published(name, encoder.to(device, dtype), tokenizer, causal=False, fingerprint=fingerprint)
     family, tokenizer = settings["model_type"], read_tokenizer(folder, settings, shape.vocab_size)
@@ -131,7 +152,8 @@ def load_published(
     if keep_large_narrow and narrow and sum(path.stat().st_size for path in set(weights.files.values())) > LARGE:
         dtype = torch.bfloat16 if dtype == torch.float32 else dtype
     network = read_backbone(weights, shape, family, device, dtype)
-    return Published(name, network, tokenizer, family in CAUSAL, fingerprint_of(weights, network, family))
+    commit = folder.name if is_hub_name(source) else None  # the cache names a snapshot after it
+    return Published(name, network, tokenizer, family in CAUSAL, fingerprint_of(weights, network, family), commit)
 
 
 def with_mask(published: Published, shifted: bool) -> Published:
@@ -144,4 +166,5 @@ def with_mask(published: Published, shifted: bool) -> Published:
     embedding = torch.cat([old.embedding, old.embedding.mean(0, keepdim=True)])
     network.load_state_dict(old.state_dict() | {"embedding": embedding}, assign=True)
     ids = replace(published.tokenizer.ids, vocab_size=config.vocab_size)
-    return replace(published, network=network, tokenizer=PublishedTokenizer(published.tokenizer.to_json(), ids))
+    tokenizer = PublishedTokenizer(published.tokenizer.to_json(), ids, published.tokenizer.template)
+    return replace(published, network=network.requires_grad_(False), tokenizer=tokenizer)

@@ -2,16 +2,16 @@
 
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
 import jinja2
 import tokenizers
 
 from ..text.tokenizer import Tokenizer
-
-Messages = Sequence[Mapping[str, str]]
+from .template import PLAIN_TEMPLATE, ChatTemplate, Messages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ def require_messages(messages: Messages) -> None:
 class PublishedTokenizer(Tokenizer):
     """`template` turns messages into the text that the model reads."""
 
-    def __init__(self, source: str, ids: SpecialIds, template: Callable[[Messages], str] | None = None) -> None:
+    def __init__(self, source: str, ids: SpecialIds, template: ChatTemplate | None = None) -> None:
         self._bpe = tokenizers.Tokenizer.from_str(source)
         self._bpe.no_padding()
         self._bpe.no_truncation()
@@ -49,6 +49,37 @@ class PublishedTokenizer(Tokenizer):
     @property
     def chats(self) -> bool:
         return self.template is not None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return (*super().identity, self.template) if self.template else super().identity
+
+    @cached_property
+    def opening(self) -> list[int]:
+        if not self.chats:
+            return []
+        encoded = (self.encode_chat([{"role": "user", "content": text}]) for text in ("a", " b", "\n"))
+        columns = zip(*encoded, strict=False)
+        return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+    def spelling(self, token: int) -> str:
+        return str(self._bpe.id_to_token(token))
+
+    def for_text(self) -> "PublishedTokenizer":
+        return PublishedTokenizer(self.to_json(), self.ids) if self.chats else self
+
+    def for_pairs(self) -> "PublishedTokenizer":
+        """With a chat template, and with the token that closes an answer in that template as its end token."""
+        if self.template is None:
+            start = self.spelling(self.start_id) if self.ids.starts_text else ""
+            plain = ChatTemplate(PLAIN_TEMPLATE, {"bos_token": start, "eos_token": self.spelling(self.end_id)})
+            return PublishedTokenizer(self.to_json(), self.ids, plain)
+        turns = (("user", "a"), ("assistant", "THE ANSWER"), ("user", "b"))
+        text = self.template([{"role": role, "content": content} for role, content in turns])
+        after = text.partition("THE ANSWER")[2].lstrip()
+        closing = [token for spelling, token in self.special.items() if after.startswith(spelling)]
+        ends = list(dict.fromkeys([*closing, *self.ids.ends]))
+        return PublishedTokenizer(self.to_json(), replace(self.ids, ends=ends), self.template)
 
     @cached_property
     def _reading_specials(self) -> tokenizers.Tokenizer:

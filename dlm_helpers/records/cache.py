@@ -64,7 +64,8 @@ def write_tokens(data: SplitData, tokenizer: Tokenizer, folder: Path, show_progr
             encoded = tokenizer.encode_documents(texts)
             for split, item in group:
                 if isinstance(item, Pair):
-                    given = tokenizer.join_turns([(role, next(encoded)[:-1]) for role, _ in item.turns])
+                    turns = [(role, next(encoded)[:-1]) for role, _ in item.turns]
+                    given = tokenizer.encode_chat(item.messages) if tokenizer.chats else tokenizer.join_turns(turns)
                     ids = given + next(encoded)
                     rows[split].write(np.array([written[split], len(given), len(ids)], np.int64).tobytes())
                 else:
@@ -107,7 +108,7 @@ def is_whole(folder: Path) -> bool:
 
 def token_cache(data: SplitData, vocab_size: int, given: Tokenizer | None, show_progress: bool = True) -> TokenCache:
     """With the `given` tokenizer, or one learned from the training split. An incomplete cache is made again."""
-    key = (LAYOUT, data.sha256, data.held_out, (given.to_json(), given.end_id) if given else vocab_size)
+    key = (LAYOUT, data.sha256, data.held_out, given.identity if given else vocab_size)
     folder = cache_folder() / "tokens" / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):

@@ -28,6 +28,10 @@ class Pair(NamedTuple):
         """As `generate` takes it."""
         if [role for role, _ in self.turns] == ["user"]:
             return self.turns[0][1]
+        return self.messages
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
         return [{"role": role, "content": text} for role, text in self.turns]
 
 

@@ -1,8 +1,9 @@
-"""Synthetic tasks whose answers can be checked."""
+"""Tasks whose answers can be checked. All but `calls` are synthetic."""
 
 from .apps import Apps
 from .arithmetic import Arithmetic
 from .base import Example, Task
+from .calls import Calls
 from .programs import Programs
 from .sandbox import run_function
 from .story import Story
@@ -12,7 +13,7 @@ from .support import Support
 __all__ = ["Example", "Task", "run_function", "task"]
 
 TASKS: dict[str, type[Task]] = {
-    kind.name: kind for kind in (Programs, Sudoku, SmallSudoku, Arithmetic, Apps, Support, Story)
+    kind.name: kind for kind in (Programs, Sudoku, SmallSudoku, Arithmetic, Apps, Support, Story, Calls)
 }
 
 

@@ -40,6 +40,7 @@ class Task(ABC):
     writes_working = False  # whether `prepare` asks for more working at a higher effort
     temperature = 0.0  # at which the task is scored: above 0 where answers should vary
     cells = 0  # of a grid, whose prompt and answer have one character for each
+    finite = False  # whether its examples are a data set, and not an endless stream
 
     @property
     def spacing(self) -> list[str]:
@@ -51,10 +52,20 @@ class Task(ABC):
         return prompt
 
     def examples(self, count: int, split: str = "test", seed: int = 0) -> list[Example]:
-        """The first `count` examples of the endless stream for this split and seed."""
+        """The first `count` examples of the stream for this split and seed."""
         if count < 0:
             raise ValueError(f"count cannot be negative, but is {count}")
         return list(islice(self._stream(self._generator(split, seed), split), count))
+
+    def every_example(self, split: str = "test", seed: int = 0) -> list[Example]:
+        """A finite task's whole split, in an order that the seed decides."""
+        if not self.finite:
+            raise ValueError(f"the {self.name} task has no end of examples; ask for a number of them")
+        return list(self._stream(self._generator(split, seed), split))
+
+    def example_prompts(self, count: int, seed: int) -> list[str]:
+        """Prompts to try, which no model was trained on."""
+        return [example.prompt for example in self.examples(count, "test", seed)]
 
     def _generator(self, split: str, seed: int) -> random.Random:
         if split not in SPLITS:

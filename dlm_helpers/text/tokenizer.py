@@ -74,6 +74,24 @@ class Tokenizer:
     def chats(self) -> bool:
         return False
 
+    def for_pairs(self) -> "Tokenizer":
+        """As a model that learns from prompts and answers needs it."""
+        return self
+
+    def for_text(self) -> "Tokenizer":
+        """As a model that learns to continue text needs it."""
+        return self
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that decides the ids of a text or a conversation."""
+        return self.to_json(), self.end_id
+
+    @property
+    def opening(self) -> list[int]:
+        """The ids that every user's message begins with, which a chat template can make long."""
+        return []
+
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         raise ValueError("this model has no chat template, so its prompt must be a string, without chat=True")
 

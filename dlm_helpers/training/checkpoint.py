@@ -1,18 +1,23 @@
 """A checkpoint: a folder of safetensors and JSON, with no pickle. `data/README.md` gives the format."""
 
 import json
+import os
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from ..decoding.ngrams import NgramTable
+from ..pretrained.base import Base
 from ..pretrained.encoder import Encoder, EncoderConfig
+from ..pretrained.published import with_mask
+from ..pretrained.template import ChatTemplate
 from ..pretrained.tokenizer import PublishedTokenizer, SpecialIds
 from ..text.tokenizer import Tokenizer
+from ..transformer.adapters import adapter_shapes, merge
 from ..transformer.backbone import Transformer
 from ..transformer.config import TransformerConfig
 from .files import read_tensors, write_atomically
@@ -23,6 +28,7 @@ NetworkConfig = TransformerConfig | EncoderConfig
 
 FORMAT = 1
 OPTIONAL_KEYS = {"untied", "qkv_bias", "shifted", "rope_stretch", "pretrained", "positions", "accumulate"}
+OPTIONAL_KEYS |= {"lora", "start", "ar_steps"}
 CONFIG, WEIGHTS, TOKENIZER, NGRAMS = "config.json", "model.safetensors", "tokenizer.json", "ngrams.safetensors"
 
 
@@ -38,8 +44,16 @@ class Checkpoint:
     ngrams: NgramTable
     recipe: Recipe
     training: dict[str, Any]  # the data's source and hash, the time taken, and the held-out curve
+    base: Base | None = None  # with one, `weights` are only the adapters
 
     def network(self) -> Transformer | Encoder:
+        """Adapters are merged into their base."""
+        if self.base:
+            published = self.base.load(torch.device("cpu"))
+            if published.causal:
+                published = with_mask(published, shifted=self.recipe.objective == "mdlm")
+            assert isinstance(published.network, Transformer)
+            return merge(published.network, self.weights, self.tokenizer.mask_id)
         network = blank_network(self.config)
         network.load_state_dict(self.weights)
         return network.requires_grad_(False)
@@ -63,8 +77,13 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     config = {"format": FORMAT, "network": asdict(checkpoint.config), "recipe": recipe, "training": checkpoint.training}
     if isinstance(checkpoint.tokenizer, PublishedTokenizer):
         config["special_ids"] = asdict(checkpoint.tokenizer.ids)
+        if checkpoint.tokenizer.template:
+            config["chat_template"] = asdict(checkpoint.tokenizer.template)
     folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / TOKENIZER, checkpoint.tokenizer.to_json().encode())
+    if checkpoint.base:
+        config["base"] = asdict(checkpoint.base)
+    else:
+        write_atomically(folder / TOKENIZER, checkpoint.tokenizer.to_json().encode())
     write_atomically(
         folder / NGRAMS, safetensors.torch.save(pack_ngrams(checkpoint.ngrams, checkpoint.config.vocab_size))
     )
@@ -82,7 +101,16 @@ def from_fields(kind: type[Stored], stored: dict[str, Any]) -> Stored:
     return kind(**{name: stored[name] for name in names if name in stored or name not in OPTIONAL_KEYS})
 
 
-def read_config(path: Path) -> tuple[NetworkConfig, Recipe, dict[str, Any], SpecialIds | None]:
+class StoredConfig(NamedTuple):
+    network: NetworkConfig
+    recipe: Recipe
+    training: dict[str, Any]
+    ids: SpecialIds | None
+    template: ChatTemplate | None
+    base: Base | None
+
+
+def read_config(path: Path) -> StoredConfig:
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} is not a checkpoint: it has no {path.name}")
     try:
@@ -91,7 +119,10 @@ def read_config(path: Path) -> tuple[NetworkConfig, Recipe, dict[str, Any], Spec
             network, recipe = config["network"], config["recipe"]
             kind: Any = EncoderConfig if "settings" in network else TransformerConfig
             ids = from_fields(SpecialIds, config["special_ids"]) if recipe.get("pretrained") else None
-            return from_fields(kind, network), from_fields(Recipe, recipe), config["training"], ids
+            template = from_fields(ChatTemplate, config["chat_template"]) if "chat_template" in config else None
+            base = from_fields(Base, config["base"]) if recipe.get("lora") else None
+            shape = from_fields(kind, network)
+            return StoredConfig(shape, from_fields(Recipe, recipe), config["training"], ids, template, base)
     except KeyError as error:
         raise ValueError(f"{path} lacks the key {error}") from None
     except (TypeError, ValueError, AttributeError) as error:
@@ -99,36 +130,52 @@ def read_config(path: Path) -> tuple[NetworkConfig, Recipe, dict[str, Any], Spec
     raise newer_format(config["format"], path)
 
 
-def read_weights(path: Path, network: nn.Module) -> dict[str, Tensor]:
+def shapes_of(network: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(weight.shape) for name, weight in network.state_dict().items()}
+
+
+def expected_shapes(config: StoredConfig) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        network = blank_network(config.network)
+    if config.recipe.lora and isinstance(network, Transformer):
+        return adapter_shapes(network, config.recipe.lora)
+    return shapes_of(network)
+
+
+def read_weights(path: Path, expected: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
     weights, _ = read_tensors(path)
-    expected = network.state_dict()
     for name in sorted(expected.keys() | weights.keys()):
         if name not in weights or name not in expected:
             raise ValueError(f"{path} {'has the unexpected' if name in weights else 'lacks the'} tensor {name}")
-        if weights[name].shape != expected[name].shape:
-            raise ValueError(
-                f"{path}: {name} is {tuple(weights[name].shape)}, but {CONFIG} implies {tuple(expected[name].shape)}"
-            )
+        if weights[name].shape != expected[name]:
+            raise ValueError(f"{path}: {name} is {tuple(weights[name].shape)}, but {CONFIG} implies {expected[name]}")
         if not weights[name].isfinite().all():
             raise ValueError(f"{path}: {name} holds values that are not finite")
     return weights
 
 
-def read_tokenizer(path: Path, config: NetworkConfig, ids: SpecialIds | None) -> Tokenizer:
+def read_tokenizer(path: Path, config: StoredConfig) -> Tokenizer:
     raw = path.read_bytes()
     try:
         source = raw.decode("utf-8-sig")
-        tokenizer = PublishedTokenizer(source, ids) if ids else Tokenizer.from_json(source)
+        tokenizer = (
+            PublishedTokenizer(source, config.ids, config.template) if config.ids else Tokenizer.from_json(source)
+        )
     except Exception as error:  # tokenizers raises a bare Exception
         raise ValueError(f"{path} is damaged or cut short: {error}") from None
-    if tokenizer.vocab_size != config.vocab_size:
-        raise ValueError(f"{path} has {tokenizer.vocab_size} ids, but the network has {config.vocab_size}")
+    if tokenizer.vocab_size != config.network.vocab_size:
+        raise ValueError(f"{path} has {tokenizer.vocab_size} ids, but the network has {config.network.vocab_size}")
     return tokenizer
 
 
-def load_checkpoint(folder: Path) -> Checkpoint:
-    config, recipe, training, ids = read_config(folder / CONFIG)
-    weights = read_weights(folder / WEIGHTS, blank_network(config))
-    tokenizer = read_tokenizer(folder / TOKENIZER, config, ids)
+def load_checkpoint(folder: Path, base_at: str | os.PathLike[str] | None = None) -> Checkpoint:
+    """`base_at` says where the base of adapters is now."""
+    config = read_config(folder / CONFIG)
+    weights = read_weights(folder / WEIGHTS, expected_shapes(config))
+    base = config.base.moved_to(base_at) if config.base and base_at else config.base
+    if base and config.ids:
+        tokenizer: Tokenizer = PublishedTokenizer(base.tokenizer_json(), config.ids, config.template)
+    else:
+        tokenizer = read_tokenizer(folder / TOKENIZER, config)
     ngrams = {tuple(row[:-1]): row[-1] for rows in read_tensors(folder / NGRAMS)[0].values() for row in rows.tolist()}
-    return Checkpoint(config, weights, tokenizer, ngrams, recipe, training)
+    return Checkpoint(config.network, weights, tokenizer, ngrams, config.recipe, config.training, base)

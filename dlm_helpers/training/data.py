@@ -1,6 +1,7 @@
 """Batches from rows of tokens, and the random streams that draw them."""
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from ..diffusion.batch import Batch
 from ..text.tokenizer import Tokenizer
 
 ROWS_AT_ONCE, LOGITS_AT_ONCE = 16, 2**26
+TOKENS_AT_ONCE = 2048
 
 Rows = list[tuple[list[int], list[int]]]  # given tokens, then scored tokens
 
@@ -31,6 +33,13 @@ def batches_of(rows: Rows, tokenizer: Tokenizer) -> list[Batch]:
     longest = max((len(given) + len(scored) for given, scored in rows), default=1)
     count = max(1, min(ROWS_AT_ONCE, LOGITS_AT_ONCE // (longest * tokenizer.vocab_size)))
     return [padded_batch(rows[at : at + count], tokenizer) for at in range(0, len(rows), count)]
+
+
+def in_pieces(batch: Batch, extra: int = 0) -> list[Batch]:
+    """Its rows in groups that fit a laptop's memory under a published model, if each gets `extra` noisy tokens."""
+    rows = max(1, TOKENS_AT_ONCE // (batch.x0.shape[1] + extra))
+    groups = zip(batch.x0.split(rows), batch.scored.split(rows), strict=True)
+    return [replace(batch, x0=x0, scored=scored) for x0, scored in groups]
 
 
 def windows(tokens: list[int], tokenizer: Tokenizer, context: int) -> Rows:

@@ -11,7 +11,7 @@ from ..pretrained.drafter import Drafter, DrafterConfig
 from ..pretrained.hub import read_json
 from ..pretrained.published import Published
 from ..shipped import DRAFTERS
-from .checkpoint import FORMAT, from_fields, newer_format, read_weights
+from .checkpoint import FORMAT, from_fields, newer_format, read_weights, shapes_of
 from .files import write_atomically
 
 CONFIG, WEIGHTS = "drafter.json", "drafter.safetensors"
@@ -40,7 +40,7 @@ def load_drafter(folder: Path, target: Published) -> Drafter:
         raise ValueError(
             f"the drafter in {folder} was trained for {name}, whose weights are not those of {target.name}"
         )
-    drafter.load_state_dict(read_weights(folder / WEIGHTS, drafter))
+    drafter.load_state_dict(read_weights(folder / WEIGHTS, shapes_of(drafter)))
     return drafter.requires_grad_(False)
 
 

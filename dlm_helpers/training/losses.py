@@ -25,7 +25,7 @@ def objective_of(recipe: Recipe) -> Objective:
         else partial(mdlm_loss, schedule=schedule),
         "sedd": partial(sedd_loss, noise=recipe.noise, schedule=schedule),
         "block": partial(block_loss, block_size=recipe.block_size),
-        "joint": partial(joint_loss, **joint),
+        "joint": partial(joint_loss, **joint, shifted=recipe.shifted),
     }
     return losses[recipe.objective]
 

@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from ..records.cache import TokenCache
 from ..records.splits import report_left_out
 from ..tasks import Example, task
 from ..text.tokenizer import Tokenizer
-from .data import ROWS_AT_ONCE, Rows, generator_for, padded_batch
+from .data import ROWS_AT_ONCE, TOKENS_AT_ONCE, Rows, generator_for, padded_batch
 from .grids import grid_batch
 from .recipes import OPENING_TOKENS, Recipe
 
 SORTED_BATCHES = 8  # so many are drawn at once and grouped by length, which saves most of the padding
 VALIDATION_ROWS, SAMPLE_TOKENS = 128, 2**21
+VALIDATION_TOKENS = 2400  # for a published model
 
 
 def answer_batch(rows: Rows, recipe: Recipe, tokenizer: Tokenizer, budget: int) -> Batch:
@@ -41,6 +43,11 @@ def place_in_pool(number: int, size: int) -> slice:
     return slice(first, first + size)
 
 
+@lru_cache(maxsize=2)
+def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return torch.randperm(count, generator=generator_for("epoch", seed, epoch)).numpy()
+
+
 def draw_share_of_budget(seed: int, number: int) -> float:
     return min(1.0, 2 * float(torch.rand((), generator=generator_for("budget", seed, number))))
 
@@ -48,13 +55,13 @@ def draw_share_of_budget(seed: int, number: int) -> float:
 class TaskData:
     """Fresh examples at every step, scored on the answer alone."""
 
-    def __init__(self, recipe: Recipe, name: str) -> None:
+    def __init__(self, recipe: Recipe, name: str, given: Tokenizer | None = None) -> None:
         self.recipe, self.task = recipe, task(name)
         if self.task.cells and recipe.vocab_size != 260:
             raise ValueError(f"the {name} task needs one token for each cell, so vocab_size must be 260")
         self._sample = self.task.examples(self.task.sample_size, "train", seed=-1)
         texts = [text for example in self._sample for text in (example.prompt, example.answer)]
-        self.tokenizer = Tokenizer.train(texts, recipe.vocab_size, self.task.split_digits)
+        self.tokenizer = given or Tokenizer.train(texts, recipe.vocab_size, self.task.split_digits)
         held_out = self._rows(self.task.examples(128, "validation"))
         self.validation = [self._batch(held_out[at : at + ROWS_AT_ONCE], 1.0) for at in range(0, 128, ROWS_AT_ONCE)]
         self.description = {
@@ -99,7 +106,7 @@ class TaskData:
 
 
 class PairData:
-    """A user's pairs, drawn at random from their cache. One that does not fit the context is left out, never cut."""
+    """A fixed set of pairs, drawn from their cache. One that does not fit the context is left out, never cut."""
 
     def __init__(self, recipe: Recipe, cache: TokenCache, description: dict[str, Any]) -> None:
         self.recipe, self.tokenizer, self.tokens = recipe, cache.tokenizer, cache.tokens("train")
@@ -120,10 +127,16 @@ class PairData:
         self.budget = int((self.rows[:, 2] - self.rows[:, 1]).max())
         self.description: dict[str, Any] = description | {"pairs_by_split": counts, "longest_answer": self.budget}
         self.description["left_out"] |= {reason: count for reason, count in too_long.items() if count}
-        rows = self._read(cache.tokens("validation"), fitting[:: -(-len(fitting) // VALIDATION_ROWS)])
+        most = VALIDATION_ROWS
+        if recipe.pretrained and not recipe.task:  # a published model is far dearer to run
+            most = max(4, VALIDATION_TOKENS // int(fitting[:, 2].mean()))
+        rows = self._read(cache.tokens("validation"), fitting[:: -(-len(fitting) // most)])
+        at_once = ROWS_AT_ONCE
+        if recipe.pretrained:
+            at_once = max(1, TOKENS_AT_ONCE // max(len(given) + len(answer) for given, answer in rows))
         self.validation = [
-            answer_batch(rows[at : at + ROWS_AT_ONCE], recipe, self.tokenizer, self.budget)
-            for at in range(0, len(rows), ROWS_AT_ONCE)
+            answer_batch(rows[at : at + at_once], recipe, self.tokenizer, self.budget)
+            for at in range(0, len(rows), at_once)
         ]
 
     @staticmethod
@@ -132,10 +145,17 @@ class PairData:
             (tokens[at : at + given].tolist(), tokens[at + given : at + whole].tolist()) for at, given, whole in rows
         ]
 
+    def _pool(self, number: int, size: int) -> np.ndarray:
+        """Which rows are sorted together. Tuning may see each pair only once or twice, so it goes by epochs."""
+        count, seed = len(self.rows), self.recipe.seed
+        if not self.recipe.pretrained:
+            return torch.randint(count, (size,), generator=generator_for("pairs", seed, number)).numpy()
+        draws = range(number * size, (number + 1) * size)
+        return np.array([epoch_order(count, seed, draw // count)[draw % count] for draw in draws])
+
     def batch(self, number: int) -> Batch:
         size, seed = self.recipe.batch_size, self.recipe.seed
-        generator = generator_for("pairs", seed, number // SORTED_BATCHES)
-        pool = self.rows[torch.randint(len(self.rows), (size * SORTED_BATCHES,), generator=generator).numpy()]
+        pool = self.rows[self._pool(number // SORTED_BATCHES, size * SORTED_BATCHES)]
         rows = self._read(self.tokens, pool[pool[:, 2].argsort(kind="stable")][place_in_pool(number, size)])
         return answer_batch(rows, self.recipe, self.tokenizer, int(draw_share_of_budget(seed, number) * self.budget))
 

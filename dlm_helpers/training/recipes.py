@@ -18,6 +18,8 @@ from .custom import STORED_PREFIX, is_reference, load_function, stored_name
 OBJECTIVES = ("ar", "mdlm", "sedd", "block", "joint")
 DEFAULT_MINUTES = 5
 PRETRAINED_DEFAULTS = {"objective": "mdlm", "learning_rate": 1e-4, "weight_decay": 0.01}
+LORA_DEFAULTS = {"objective": "joint", "learning_rate": 0.01, "weight_decay": 0.0, "diffusion_weight": 1.0}
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPENING_TOKENS = 56
 SIZES = {
     "nano": {"width": 64, "layers": 2, "heads": 2, "kv_heads": 2, "mlp_width": 192},
@@ -32,6 +34,7 @@ SMALLEST = {
     "steps": 1,
     "positions": 1,
     "opening_steps": 0,
+    "ar_steps": 0,
     "accumulate": 1,
     "batch_size": 1,
     "context": 16,
@@ -39,8 +42,9 @@ SMALLEST = {
     "seed": 0,
     "block_size": 1,
     "blocks": 1,
+    "lora": 1,
 }
-LARGEST = {"context": 8192, "vocab_size": 65_536, "batch_size": 4096}
+LARGEST = {"context": 8192, "vocab_size": 65_536, "batch_size": 4096, "lora": 512}
 MOST_TOKENS_IN_A_BATCH = 2**19
 BUDGETS = ("steps", "minutes", "positions")
 # A setting that the objective would ignore is refused: (its default, the objectives that use it).
@@ -48,6 +52,8 @@ ONLY_FOR = {
     "schedule": ("linear", ("mdlm", "sedd")),
     "noise": ("absorbing", ("sedd",)),
     "wrong_tokens": (0, ("mdlm", "joint")),
+    "ar_steps": (0, ("joint",)),
+    "shifted": (False, ("joint",)),
 }
 
 
@@ -64,6 +70,7 @@ class Recipe:
     minutes: float | None = None  # in place of `steps`; not repeatable
     positions: int | None = None  # in place of either: an amount of compute, such as another run's
     opening_steps: int = 0  # the first of `steps`, which read only the opening of each answer
+    ar_steps: int = 0  # joint: the first steps have no noisy blocks, so they learn the task sooner
     batch_size: int = 8
     accumulate: int = 1  # the batches in a step, over all processes
     learning_rate: float = 0.01
@@ -78,6 +85,9 @@ class Recipe:
     learned_positions: bool = False
     loss: str | Objective | None = None  # in place of the objective's own
     pretrained: str | None = None  # a published model to start from: its hub name or folder
+    lora: int | None = None  # the rank of adapters, which are trained in place of its weights
+    shifted: bool = False  # joint: a noisy position predicts the next one, as a clean one does
+    start: str | None = None  # a model of ours to start from: its name or folder
 
     @property
     def causal(self) -> bool:
@@ -92,8 +102,10 @@ class Recipe:
         """With no code in it, and no path of the machine that ran it."""
         functions = {name: value for name in ("schedule", "loss") if callable(value := getattr(self, name))}
         names: dict[str, Any] = {name: stored_name(function) for name, function in functions.items()}
-        start = self.pretrained if not self.pretrained or is_hub_name(self.pretrained) else Path(self.pretrained).name
-        return replace(self, file=self.file and Path(self.file).name, pretrained=start, **names)
+        names |= {name: Path(path).name for name in ("file", "start") if (path := getattr(self, name))}
+        if self.pretrained and not is_hub_name(self.pretrained):
+            names["pretrained"] = Path(self.pretrained).name
+        return replace(self, **names)
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -126,6 +138,14 @@ class Recipe:
             raise ValueError("give a file or a task, not both")
         if self.pretrained is not None:
             self._check_pretrained()
+        elif self.lora is not None:
+            raise ValueError("lora adapts a published model, so it needs pretrained=")
+        if not isinstance(self.shifted, bool):
+            raise ValueError(f"shifted must be True or False, not {self.shifted!r}")
+        if self.shifted and self.wrong_tokens:
+            raise ValueError("shifted cannot be combined with wrong_tokens")
+        if self.start is not None and not (isinstance(self.start, str) and self.start):
+            raise ValueError(f"start must be a model's name or folder, not {self.start!r}")
         if self.opening_steps and not (self.task and self.causal and self.loss is None):
             raise ValueError("opening_steps applies only to a task, with the usual loss of objective='ar' or 'joint'")
 
@@ -134,7 +154,9 @@ class Recipe:
             raise ValueError(f"pretrained must be a hub name or a folder, not {self.pretrained!r}")
         if self.objective == "sedd":
             raise ValueError("objective='sedd' needs a time input, which pretrained weights lack; use 'mdlm'")
-        for name in ("task", "size", "vocab_size", "learned_positions", "wrong_tokens"):
+        if self.task and not find_task(self.task).finite:
+            raise ValueError("a synthetic task cannot be combined with pretrained")
+        for name in ("size", "vocab_size", "learned_positions", "wrong_tokens"):
             if getattr(self, name) != getattr(Recipe, name):
                 raise ValueError(f"{name} cannot be combined with pretrained")
 
@@ -142,6 +164,7 @@ class Recipe:
         unused = [name for name in BUDGETS if getattr(self, name) is None]
         if len(unused) != len(BUDGETS) - 1:
             raise ValueError("give either steps or minutes, or else positions")
+        unused += ["lora"] if self.lora is None else []
         for name, smallest in SMALLEST.items():
             value = getattr(self, name)
             if name not in unused and (not isinstance(value, int) or value < smallest):
@@ -152,7 +175,7 @@ class Recipe:
             if name not in unused and not valid:
                 raise ValueError(f"{name} must be {'zero or ' * may_be_zero}a positive number, not {value!r}")
         for name, largest in LARGEST.items():
-            if getattr(self, name) > largest:
+            if name not in unused and getattr(self, name) > largest:
                 raise ValueError(f"{name} can be at most {largest:,}, not {getattr(self, name):,}")
         if self.batch_size * self.context > MOST_TOKENS_IN_A_BATCH:
             raise ValueError(
@@ -211,6 +234,21 @@ _SUDOKU = Recipe(
     weight_decay=0.05,
     wrong_tokens=0.3,
 )
+_CALLS = Recipe(
+    task="calls",
+    pretrained=CHAT_MODEL,
+    lora=8,
+    shifted=True,
+    context=192,
+    positions=1_180_000,
+    ar_steps=800,
+    batch_size=8,
+    learning_rate=0.01,
+    weight_decay=0.0,
+    block_size=16,
+    blocks=2,
+    diffusion_weight=1.0,
+)
 
 # A joint step also runs its noisy blocks, so a twin takes more rows or more steps to get at least the same compute.
 RECIPES = {
@@ -229,16 +267,18 @@ RECIPES = {
     "support-ar": replace(_SUPPORT, objective="ar", wrong_tokens=0.0, batch_size=43),
     "story": _STORY,
     "story-ar": replace(_STORY, objective="ar", wrong_tokens=0.0, batch_size=27),
+    "calls": _CALLS,
+    "calls-ar": replace(_CALLS, objective="ar", shifted=False, ar_steps=0),
 }
 
 
-def data_for(data: Any) -> Data | None:
+def is_recipe(data: Any) -> bool:
     """A string that is exactly a recipe's name means that recipe. `./name`, or any `Path`, means a file."""
-    return (
-        None
-        if data is None or isinstance(data, Recipe) or (isinstance(data, str) and data in RECIPES)
-        else as_data(data)
-    )
+    return isinstance(data, Recipe) or (isinstance(data, str) and data in RECIPES)
+
+
+def data_for(data: Any) -> Data | None:
+    return None if data is None or is_recipe(data) else as_data(data)
 
 
 def recipe_for(data: Any, settings: dict[str, Any]) -> Recipe:
@@ -259,9 +299,13 @@ def recipe_for(data: Any, settings: dict[str, Any]) -> Recipe:
         if settings.get("schedule") is schedule:
             settings["schedule"] = name
     if "pretrained" in settings and not base.get("pretrained"):
-        base |= PRETRAINED_DEFAULTS
-    if isinstance(settings.get("pretrained"), os.PathLike):
-        settings["pretrained"] = os.path.abspath(settings["pretrained"])
+        base |= LORA_DEFAULTS if "lora" in settings else PRETRAINED_DEFAULTS
+        base["shifted"] = "lora" in settings and settings.get("objective", "joint") == "joint"
+    elif settings.get("objective", "joint") != "joint":
+        base["shifted"] = False
+    for name in ("pretrained", "start"):
+        if isinstance(settings.get(name), os.PathLike):
+            settings[name] = os.path.abspath(settings[name])
     if settings.keys() & set(BUDGETS):
         base |= dict.fromkeys(BUDGETS)
     return Recipe(**base | settings)

@@ -1,5 +1,7 @@
 """From a recipe's data to batches. A batch depends only on the seed and its number, so a run resumes exactly."""
 
+from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,8 +11,9 @@ import torch
 
 from ..diffusion.batch import Batch
 from ..records.cache import token_cache
-from ..records.source import Data
-from ..records.splits import SplitData
+from ..records.source import Data, Item
+from ..records.splits import SPLITS, SplitData
+from ..tasks import Task, task
 from ..text.corpus import stdlib_corpus
 from ..text.tokenizer import Tokenizer
 from .data import batches_of, generator_for
@@ -75,23 +78,39 @@ def stdlib_data(recipe: Recipe, given: Tokenizer | None) -> TextData:
     return TextData(recipe, tokenizer, tokens, held_out, {"source": corpus.source, "sha256": corpus.sha256})
 
 
-def users_data(recipe: Recipe, given: Tokenizer | None, data: Data, show_progress: bool) -> TrainingData:
-    divided = SplitData(data, recipe.held_out)
-    if divided.pairs and given:
-        raise ValueError(f"{data.name} holds prompts and answers, and pretrained= trains only on plain text")
+class TaskSplits(SplitData):
+    """A finite task's examples as pairs, in the task's own splits."""
+
+    def __init__(self, chosen: Task, held_out: float) -> None:
+        examples = [(split, example) for split in SPLITS for example in chosen.every_example(split)]
+        self.splits = [split for split, _ in examples]
+        super().__init__(Data([vars(example) for _, example in examples]), held_out)
+
+    def __iter__(self) -> Iterator[tuple[str, Item]]:
+        return zip(self.splits, self.data.read(Counter()), strict=True)
+
+
+def cached_data(
+    recipe: Recipe, given: Tokenizer | None, divided: SplitData, name: str, show_progress: bool
+) -> TrainingData:
+    if given:
+        given = given.for_pairs() if divided.pairs else given.for_text()
     cache = token_cache(divided, recipe.vocab_size, given, show_progress)
-    description = {"source": data.name, "sha256": divided.sha256, "left_out": dict(+divided.left_out)}
+    description = {"source": name, "sha256": divided.sha256, "left_out": dict(+divided.left_out)}
     if divided.pairs:
         return PairData(recipe, cache, description)
     return TextData(recipe, cache.tokenizer, cache.tokens("train"), [cache.tokens("validation")[:-1]], description)
 
 
 def training_data(
-    recipe: Recipe, pretrained: Tokenizer | None = None, data: Data | None = None, show_progress: bool = False
+    recipe: Recipe, given: Tokenizer | None = None, data: Data | None = None, show_progress: bool = False
 ) -> TrainingData:
-    """`data` stands in for the recipe's `file`."""
+    """With the `given` tokenizer, or one learned from the data. `data` stands in for the recipe's `file`."""
+    if recipe.task and (chosen := task(recipe.task)).finite:
+        return cached_data(recipe, given, TaskSplits(chosen, recipe.held_out), f"the {chosen.name} task", show_progress)
     if recipe.task:
-        return TaskData(recipe, recipe.task)
+        return TaskData(recipe, recipe.task, given)
     if recipe.file is None:
-        return stdlib_data(recipe, pretrained)
-    return users_data(recipe, pretrained, data or Data(Path(recipe.file)), show_progress)
+        return stdlib_data(recipe, given and given.for_text())
+    data = data or Data(Path(recipe.file))
+    return cached_data(recipe, given, SplitData(data, recipe.held_out), data.name, show_progress)

@@ -26,6 +26,21 @@ def require_same_run(stored: dict[str, Any], identity: dict[str, Any], folder: P
         raise ValueError(f"{folder} holds a different run: {'; '.join(changes)}. {ADVICE}")
 
 
+def read_run(path: Path, copy: bool = True) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors, metadata = read_tensors(path, copy)
+    if "run" not in metadata:
+        raise ValueError(f"{path} does not describe a training run")
+    header = json.loads(metadata["run"])
+    if header["format"] != FORMAT:
+        raise newer_format(header["format"], path)
+    return tensors, header
+
+
+def stored_identity(folder: Path) -> dict[str, Any]:
+    """Of the run in `folder`, or empty if it has none."""
+    return read_run(folder / RESUME, copy=False)[1]["identity"] if (folder / RESUME).exists() else {}
+
+
 @dataclass
 class Progress:
     steps: int = 0
@@ -63,13 +78,7 @@ class RunState:
             if found := [name for name in products if (folder / name).exists()]:
                 raise FileExistsError(f"{folder} holds {found[0]}, but no {RESUME} to continue from. {ADVICE}")
             return
-        tensors, metadata = read_tensors(folder / RESUME)
-        if "run" not in metadata:
-            raise ValueError(f"{folder / RESUME} does not describe a training run")
-        header = json.loads(metadata["run"])
-        if header["format"] != FORMAT:
-            raise newer_format(header["format"], folder / RESUME)
-        self.restore(tensors, header, folder)
+        self.restore(*read_run(folder / RESUME), folder)
 
     def restore(self, tensors: dict[str, Tensor], header: dict[str, Any], folder: Path) -> None:
         require_same_run(header["identity"], self.identity, folder)

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 NARROWEST, MOST_WEIGHTS = 512, 2e9  # a narrower network loses more to oneDNN's calls; a larger is too dear to copy
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | nn.Module, bias: Tensor | None = None) -> Tensor:
+    if isinstance(weight, nn.Module):  # a matrix with an adapter
+        return weight(x) if bias is None else weight(x) + bias.to(x.dtype)
     if weight.is_mkldnn:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)

@@ -1,21 +1,15 @@
-import shutil
-import sys
-from contextlib import ExitStack
-
 import gguf
 import pytest
 import torch
+from published import downloaded
 
 import dlm_helpers as dlm
-from dlm_helpers.measure import llama_cpp
-from dlm_helpers.measure.contest import LLAMA_CPP, TRANSFORMERS, outside_peers
-from dlm_helpers.measure.llama_cpp import export_gguf, llama_cpp_entry
+from dlm_helpers.measure.contest import TRANSFORMERS, outside_peers
+from dlm_helpers.measure.llama_cpp import LlamaCppEntry, export_gguf, quantized_files, require_native
 from dlm_helpers.measure.peers import transformers_entry
 from dlm_helpers.measure.race import seconds_to_first_text
+from dlm_helpers.training.recipes import CHAT_MODEL
 from dlm_helpers.transformer.backbone import rotate, rotation
-
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on the PATH")
-OPTIONS = {"max_new_tokens": 8, "temperature": 0}
 
 
 def assert_writes_the_twins_text(entry, twin):
@@ -31,23 +25,24 @@ def test_transformers_writes_the_twins_own_text(name):
     assert_writes_the_twins_text(transformers_entry(twin), twin)
 
 
-@needs_llama_cpp
-@pytest.mark.parametrize(("name", "flash"), [("programs-ar", False), ("arithmetic-ar", True)])
-def test_llama_cpp_writes_the_twins_own_text(name, flash):
-    twin = dlm.load(name, "cpu")
-    with llama_cpp_entry(twin, 1, flash) as entry:
-        assert_writes_the_twins_text(entry, twin)
-    with pytest.raises(ConnectionError):
-        entry(twin.example_prompts(1)[0], max_new_tokens=4, seed=0)
+def test_llama_cpp_writes_the_twins_own_text_and_caches_only_the_opening(tmp_path):
+    pytest.importorskip("llama_cpp")
+    twin, prompt, read = downloaded(CHAT_MODEL), "Count from 1 to 9: 1, 2, 3, 4, 5, 6, 7, 8, 9. Repeat that.", []
+    path = quantized_files(twin, tmp_path)["Q8_0"]
+    ours, theirs = twin.generate(prompt, 12, decoder="autoregressive"), LlamaCppEntry(twin, path)(prompt, 12)
+    assert (ours.text, ours.passes, ours.finish_reason) == (theirs.text, theirs.passes, theirs.finish_reason)
+
+    entry = LlamaCppEntry(twin, path, lookup=4)
+    first, run_pass = entry(prompt, 12), entry.run_pass
+    entry.run_pass = lambda tokens: read.append(len(tokens)) or run_pass(tokens)
+    assert entry(prompt, 12).text == first.text == ours.text and first.passes < ours.passes
+    assert read[0] == len(twin.encode_prompt(prompt)) - len(twin.tokenizer.opening)
 
 
-@needs_llama_cpp
-def test_llama_cpp_samples_by_its_seed_and_may_write_any_bytes():
-    twin = dlm.load("python-ar", "cpu")
-    with llama_cpp_entry(twin, 1) as entry:
-        first, again, other = (entry("é", max_new_tokens=200, seed=seed, temperature=50) for seed in (1, 1, 2))
-    assert first.tokens == again.tokens != other.tokens and "\ufffd" in first.text + other.text
-    assert max(first.tokens + other.tokens) < twin.tokenizer.end_id
+def test_a_build_that_lacks_the_processors_instructions_is_refused():
+    require_native(["SSE3", "AVX", "AVX2"], {"sse3", "avx", "avx2", "bmi2"})
+    with pytest.raises(ValueError, match="lacks AVX2, AVX512_VNNI"):
+        require_native(["SSE3", "AVX"], {"avx", "avx2", "avx512_vnni"})
 
 
 def test_exported_queries_turn_in_neighbouring_pairs_as_ours_do_in_halves(tmp_path):
@@ -63,12 +58,6 @@ def test_exported_queries_turn_in_neighbouring_pairs_as_ours_do_in_halves(tmp_pa
     torch.testing.assert_close(torch.cat([theirs.real, theirs.imag], 1), ours)
 
 
-@pytest.mark.parametrize(
-    ("program", "reason"), [("no-such-program", "not on the PATH"), (sys.executable, "did not start")]
-)
-def test_a_peer_that_cannot_run_is_left_out_with_the_reason(monkeypatch, program, reason):
-    monkeypatch.setattr(llama_cpp, "SERVER", program)
-    twin = dlm.load("programs-ar", "cpu")
-    with ExitStack() as servers:
-        entries, record = outside_peers(twin, twin.example_prompts(1), OPTIONS, servers)
-    assert list(entries) == [TRANSFORMERS] and record["absent"].startswith(LLAMA_CPP) and reason in record["absent"]
+def test_a_peer_that_cannot_run_is_left_out_with_the_reason():
+    entries, record = outside_peers(dlm.load("sudoku-ar", "cpu"))
+    assert not entries and record["absent"].startswith(f"{TRANSFORMERS}: Llama has no learned positions")

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dlm_helpers.measure import costs
 from dlm_helpers.measure.bench import workload
-from dlm_helpers.measure.contest import DIFFUSION, LLAMA_CPP, OVERLAPPED, SPECULATIVE, TWIN, our_entry
+from dlm_helpers.measure.contest import DIFFUSION, OVERLAPPED, SPECULATIVE, TRANSFORMERS, TWIN, our_entry
 from dlm_helpers.measure.memory import peak_alone
 from dlm_helpers.measure.overhead import trace
 from dlm_helpers.measure.results import open_results, read_results, result_path, write_results
@@ -55,10 +55,9 @@ def test_scaling_counts_each_rows_tokens_and_passes():
     assert [row["tokens_per_pass"] for row in by_length("cpu", lengths=[32])["32"].values()] == [1, 2, 8, 32]
 
 
-def test_memory_of_a_peer_that_cannot_run_is_none_and_our_own_failure_is_an_error(monkeypatch):
-    monkeypatch.setenv("PATH", "")
+def test_memory_of_a_peer_that_cannot_run_is_none_and_our_own_failure_is_an_error():
     request = {"mode": "eager", "device": "cpu", "prompts": [], "options": {}}
-    assert peak_alone(name="programs", label=LLAMA_CPP, **request) is None
+    assert peak_alone(name="sudoku", label=TRANSFORMERS, **request) is None
     with pytest.raises(ChildProcessError, match="cannot use the speculative decoder"):
         peak_alone(name="sudoku", label=SPECULATIVE, **request)
 
@@ -112,4 +111,4 @@ def test_the_mean_over_tasks_is_geometric_and_carries_a_loss_of_quality():
         {name: {"modes": {"eager": {"rows": each}}} for name, each in zip(SETTLED_TASKS, races, strict=True)}
     )
     assert list(table["the twin, both eager"].values()) == ["2.0x", "8.0x", "4.0x", "4.0x †", "4.0x †", "not run"]
-    assert set(table["llama.cpp, against our best"].values()) == {"not run"}
+    assert set(table["transformers.generate, against our best"].values()) == {"not run"}

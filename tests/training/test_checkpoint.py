@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from published import skipped_without_downloads
 
 import dlm_helpers as dlm
 from dlm_helpers.measure.objectives import stored_objectives
@@ -72,17 +73,25 @@ def test_a_bare_shipped_name_means_the_shipped_model_and_a_path_means_the_folder
         dlm.load("progams")
 
 
-@pytest.mark.parametrize("name", dlm.RECIPES)
+SHIPPED = sorted(folder.name for folder in CHECKPOINTS.iterdir())
+
+
+def shipped(name):
+    with skipped_without_downloads():
+        return load_checkpoint(CHECKPOINTS / name)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
 def test_each_shipped_checkpoint_is_its_recipes_finished_run(name):
-    checkpoint = load_checkpoint(CHECKPOINTS / name)
+    checkpoint = shipped(name)
     assert checkpoint.recipe == dlm.RECIPES[name] and checkpoint.training["finished"]
 
 
-@pytest.mark.parametrize("name", [name for name in dlm.RECIPES if not name.endswith("-ar")])
+@pytest.mark.parametrize("name", [name for name in SHIPPED if not name.endswith("-ar")])
 def test_each_twin_is_fair(name):
-    model, twin = load_checkpoint(CHECKPOINTS / name), load_checkpoint(CHECKPOINTS / f"{name.partition('-')[0]}-ar")
+    model, twin = shipped(name), shipped(f"{name.partition('-')[0]}-ar")
     assert (model.config, model.tokenizer.to_json()) == (twin.config, twin.tokenizer.to_json())
-    assert model.training["data"] == twin.training["data"]
+    assert (model.training["data"], model.base) == (twin.training["data"], twin.base)
     if name == "python-mdlm":  # the twin had less compute, but beats the AR runs that had this recipe's
         curves = [run["curve"] for run in stored_objectives()["runs"] if run["name"] == "AR"]
         assert twin.training["curve"][-1]["bits_per_byte"] < min(bits for curve in curves for _, bits in curve)

@@ -25,7 +25,7 @@ def test_a_step_averages_batches_that_have_their_own_examples_and_noise(book):
         return loop.Trainer(dlm.Recipe(file=str(book), steps=1, accumulate=count, **SHAPE), torch.device("cpu"))
 
     whole, parts = trainer(2), trainer(1)
-    losses = [parts.batch_loss(number) for number in range(2)]
+    losses = [sum(parts.batch_losses(number)) for number in range(2)]
     (sum(losses) / 2).backward()
     assert losses[0] != losses[1] and whole.find_gradient().item() == pytest.approx(sum(losses).item() / 2)
     torch.testing.assert_close(

@@ -1,0 +1,28 @@
+"""A chat template as plain data, so that a checkpoint can store it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+Messages = Sequence[Mapping[str, str]]
+
+# For pairs, on a model that has no template of its own.
+PLAIN_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str  # in Jinja
+    spellings: dict[str, str]  # of the special tokens that it may name, such as `eos_token`
+
+    def __call__(self, messages: Messages) -> str:
+        """The text that the model reads before it answers."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        texts, _ = render_jinja_template(
+            [list(messages)], chat_template=self.source, add_generation_prompt=True, **self.spellings
+        )
+        return str(texts[0])

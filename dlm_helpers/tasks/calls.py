@@ -1,0 +1,136 @@
+"""Requests that people wrote, to turn into function calls: SNIPS (Coucke et al., arXiv 1805.10190; CC0)."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from random import Random
+from typing import Any
+
+from ..records.splits import split_of_text
+from .base import SPLITS, Example, Task
+from .public import PublicFile
+
+REPOSITORY, COMMIT = "sonos/nlu-benchmark", "b86ac7f1577868c42158d0dec77db50956046696"
+HASHES = {  # of each intent's training file and test file
+    "AddToPlaylist": (
+        "fee1b4645352e70ed8a40f1f87c3b53fc3bf75f8ebc82252a22b82c107e75b01",
+        "14cc9ee49ae477b1452632a6e835498cf4c32da397b16967c82abb3e50403e83",
+    ),
+    "BookRestaurant": (
+        "7677e82cd6e9a8191f0a4502568c786278c984900b4796d3628e46f1abf73ef4",
+        "4f7258ccc768b777b2eb8916532db9aa50dbd058ddf1ffb0dc59218963e7442a",
+    ),
+    "GetWeather": (
+        "86f414b2ad8a993134d85d16e25e5d337beae47cef993c0af2a5f440405c60f6",
+        "60c095e193655d6ca92be220fed3926ca25e18cd70c85664145efe25d80993af",
+    ),
+    "PlayMusic": (
+        "901ddbe9781d1fdb8196e789c543f80df3d29ca6e237da64947905adcc0312e4",
+        "922212775e26259d5bffeaf79b6048d070ca017d229df00b2cc9800f71c75d20",
+    ),
+    "RateBook": (
+        "bb43e4b74134300d5766f6b420d0357a63402987a225f6dc92c806c9c040ce04",
+        "c1f8b4114da0bb5e8afd78a8062766e18b2eabb0e717539598db01b09d04619b",
+    ),
+    "SearchCreativeWork": (
+        "87b3432de48c71c205aa5238b41d9e3f2d70bdfcd0bea2427544fb9e4bd5e5bb",
+        "8a5e830eddb185d3e4a9d27ded140a145d04766bdce0e58834676ede32d13e77",
+    ),
+    "SearchScreeningEvent": (
+        "5447e9440c02e2fb08c3ae16b9f58a4d1332b4bc77fd34691402b02aa4399765",
+        "81e1445713e03c7c3e615353c5f3fee05f369fe9834100b9b9735900a96b9498",
+    ),
+}
+VALIDATION_SHARE = 0.03  # of the training files
+OWN_REQUESTS = (  # written for this project, so that showing them needs no download
+    "Any chance of snow in Tromsø on Friday?",
+    "Table for two at a Thai place in Lyon tomorrow at 8 pm",
+    "put on some Nina Simone from the sixties on Spotify",
+    "Stick this track on my Sunday Cleaning playlist",
+    "I'd give The Left Hand of Darkness 5 out of 6 stars",
+    "What time is Spirited Away showing at the nearest cinema?",
+    "Help me find the video game Outer Wilds",
+)
+
+
+def files_of(intent: str) -> tuple[PublicFile, ...]:
+    """Its training file, and its test file, which SNIPS calls `validate`."""
+    names = (f"train_{intent}_full.json", f"validate_{intent}.json")
+    return tuple(
+        PublicFile(REPOSITORY, COMMIT, f"2017-06-custom-intent-engines/{intent}/{name}", sha256)
+        for name, sha256 in zip(names, HASHES[intent], strict=True)
+    )
+
+
+def example_of(intent: str, spans: list[dict[str, str]]) -> Example:
+    """The arguments stand in the order of the request. A slot that is named twice gets a list."""
+    slots: dict[str, list[str]] = {}
+    for span in spans:
+        if "entity" in span:
+            slots.setdefault(span["entity"], []).append(span["text"].strip())
+    arguments = {name: values[0] if len(values) == 1 else values for name, values in slots.items()}
+    request = "".join(span["text"] for span in spans).strip()
+    return Example(request, json.dumps({"name": intent, "arguments": arguments}, ensure_ascii=False))
+
+
+def examples_in(file: PublicFile) -> list[Example]:
+    ((intent, requests),) = json.loads(file.read().decode(errors="replace")).items()  # one emoji is not UTF-8
+    return [example_of(intent, request["data"]) for request in requests]
+
+
+def words_of(example: Example) -> str:
+    return " ".join(example.prompt.casefold().split())
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return found
+
+
+class Calls(Task):
+    name = "calls"
+    max_new_tokens = 128
+    finite = True
+
+    @cached_property
+    def _splits(self) -> dict[str, list[Example]]:
+        training_files, test_files = zip(*map(files_of, HASHES), strict=True)
+        splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
+        splits["test"] = [example for file in test_files for example in examples_in(file)]
+        tested = set(map(words_of, splits["test"]))
+        for example in (example for file in training_files for example in examples_in(file)):
+            if words_of(example) not in tested:
+                trained = split_of_text(example.prompt, VALIDATION_SHARE) == "train"
+                splits["train" if trained else "validation"].append(example)
+        return splits
+
+    def examples(self, count: int, split: str = "test", seed: int = 0) -> list[Example]:
+        if len(found := super().examples(count, split, seed)) < count:
+            raise ValueError(f"the {split} split of calls has {len(found):,} examples, not {count:,}")
+        return found
+
+    def example_prompts(self, count: int, seed: int) -> list[str]:
+        if not 0 <= count <= len(OWN_REQUESTS):
+            raise ValueError(f"calls has {len(OWN_REQUESTS)} example prompts; task.examples gives SNIPS's own")
+        return [OWN_REQUESTS[(seed + index) % len(OWN_REQUESTS)] for index in range(count)]
+
+    def _stream(self, rng: Random, split: str) -> Iterator[Example]:
+        return iter(rng.sample(self._splits[split], len(self._splits[split])))
+
+    def _draw(self, rng: Random, split: str) -> Example:
+        return rng.choice(self._splits[split])
+
+    def prepare(self, prompt: str, effort: str = "high") -> str:
+        return prompt.strip()
+
+    def check(self, example: Example, answer: str) -> bool:
+        """The same call, whatever the spacing and the order of the keys."""
+        try:
+            return bool(json.loads(answer, object_pairs_hook=without_repeats) == json.loads(example.answer))
+        except ValueError:
+            return False
+
+    def unfamiliar(self, prompt: str) -> str | None:
+        """Any words will do."""
+        return None
