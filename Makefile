@@ -27,7 +27,7 @@ pytest: .venv/installed-dev
 # Replaces the committed results. Use an idle machine.
 figures: .venv/installed-dev
 	$(BIN)/dlm bench --out figures
-	$(BIN)/dlm bench pretrained corpus --out figures
+	$(BIN)/dlm bench pretrained int8 limits corpus --out figures
 	$(BIN)/dlm run --publish
 	$(BIN)/python figures/report.py
 
@@ -37,7 +37,7 @@ figures: .venv/installed-dev
 	$(PYTHON) -m venv .venv
 	$(INSTALL) "$(TORCH)"
 	$(INSTALL) --editable .
-	$(BIN)/python -c "import dlm_helpers.jupyter, dlm_helpers.notebook"
+	$(BIN)/python -c "import dlm_helpers.cli.jupyter, dlm_helpers.notebook"
 	$(INSTALL) --editable ".[pretrained]"
 	touch $@
 

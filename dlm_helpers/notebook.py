@@ -9,16 +9,17 @@ from typing import Any, TypeVar
 from matplotlib.figure import Figure
 from PIL import Image
 
-from .devices import hardware, resolve_device
+from .common.devices import hardware, resolve_device
+from .common.files import new_run_folder
+from .common.functions import load_function
+from .common.hub import settle_progress_bars
+from .common.shipped import FIGURES, NOTEBOOKS, PRESETS
 from .display import Animation, use_style
-from .loading import load, train
 from .measure.rows import ROWS_SUFFIX, data_hash, write_rows
 from .model import Model
-from .pretrained.hub import settle_progress_bars
-from .shipped import FIGURES, NOTEBOOKS, PRESETS
+from .model.loading import load
+from .model.training import train
 from .training import RECIPES
-from .training.custom import load_function
-from .training.files import new_run_folder
 
 T = TypeVar("T")
 
@@ -30,7 +31,10 @@ class NotebookRun:
         """`parameters` are the notebook's own, to be recorded with its results."""
         if preset not in PRESETS:
             raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
-        self.name, self.preset, self.device, self.seed = name, preset, resolve_device(device), seed
+        self.name = name
+        self.preset = preset
+        self.device = resolve_device(device)
+        self.seed = seed
         beside_notebooks = Path("..") if Path.cwd().resolve() == NOTEBOOKS else Path()
         self.folder = Path(output_dir).expanduser() if output_dir else beside_notebooks / new_run_folder(name)
         if self.folder.resolve() == FIGURES:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import dlm_helpers as dlm
-from dlm_helpers.measure.bench import RACES
-from dlm_helpers.measure.contest import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE, TWIN
-from dlm_helpers.measure.results import read_results, stored_results
-from dlm_helpers.measure.rivals import rivals_table
-from dlm_helpers.measure.tables import describe_hardware, describe_part, markdown_table, with_range
-from dlm_helpers.shipped import CHECKPOINTS, DRAFTERS, FIGURES, ROOT
+from dlm_helpers.bench.parts import describe_part
+from dlm_helpers.bench.races import RACES
+from dlm_helpers.bench.results import machine_name, read_results, stored_results
+from dlm_helpers.bench.rivals import rivals_table
+from dlm_helpers.common.shipped import CHECKPOINTS, DRAFTERS, FIGURES, ROOT
+from dlm_helpers.measure.cells import describe_hardware, markdown_table, with_range
+from dlm_helpers.measure.lineup import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE, TWIN
 
 PUBLISHED = "bench-amd-epyc-2-threads"  # the machine whose results the documents show, unless they name another
 GPU = "bench-nvidia-h100-80gb-hbm3"
@@ -22,11 +23,12 @@ def headline(parts: dict[str, Any]) -> str:
         rows = [mode["rows"][decoder] for mode in parts[part]["modes"].values() if decoder in mode["rows"]]
         if not rows:
             return ""
-        eager, speeds = rows[0], " / ".join(f"{row['speedup'][0]:.1f}x" for row in rows)
+        eager = rows[0]
+        speeds = " / ".join(f"{row['speedup'][0]:.1f}x" for row in rows)
         quality = f"{eager['accuracy'][0]:.1%}" if "accuracy" in eager else f"{eager['judge_bits_per_byte'][0]:.2f}"
         return quality if decoder == TWIN else f"{speeds}, {quality}"
 
-    titles = {name: f"`{name}`" for name in ("programs", "apps", "support", "arithmetic", "sudoku", "story")}
+    titles = {name: f"`{name}`" for name in RACES}
     return markdown_table(
         [
             {
@@ -118,7 +120,8 @@ def model_card(name: str) -> dict[str, str]:
 
 def drafter_card() -> str:
     stored = json.loads((DRAFTERS / "smollm2-135m-instruct" / "drafter.json").read_bytes())
-    recipe, training = stored["recipe"], stored["training"]
+    recipe = stored["recipe"]
+    training = stored["training"]
     card = {
         "Layers, width, block": "{layers}, {width}, {block_size}".format(**recipe),
         "Answers": f"{training['prompts']:,}",
@@ -138,9 +141,11 @@ def on_each_machine(part: str) -> str:
 
 def sections() -> dict[str, str]:
     files = [read_results(FIGURES / f"{name}.json") for name in (PUBLISHED, "shakespeare", "objectives")]
-    bench, gpu = files[0], read_results(FIGURES / f"{GPU}.json")
+    bench = files[0]
+    gpu = read_results(FIGURES / f"{GPU}.json")
     described = {name: describe_part(name, part) for file in files for name, part in file["parts"].items()}
-    described |= {name: on_each_machine(name) for name in ("costs", "pretrained", "corpus")}
+    described |= {name: on_each_machine(name) for name in ("costs", "pretrained", "corpus", "limits", "int8")}
+    described["training"] = f"On {machine_name(files[1]['hardware'])}. {described['training']}"
     return described | {
         "hardware": f"Measured on: {describe_hardware(bench['hardware'])}.",
         "headline": headline(bench["parts"]),
@@ -161,7 +166,8 @@ def sections() -> dict[str, str]:
 
 def updated_documents() -> dict[Path, str]:
     """Each document, with fresh text between every `<!-- name -->` and the next `<!-- end -->`."""
-    texts, marked = sections(), re.compile(r"<!-- (\w+) -->.*?<!-- end -->", re.S)
+    texts = sections()
+    marked = re.compile(r"<!-- (\w+) -->.*?<!-- end -->", re.S)
     return {
         path: marked.sub(
             lambda match: f"<!-- {match[1]} -->\n\n{texts[match[1]]}\n\n<!-- end -->", path.read_text(encoding="utf-8")

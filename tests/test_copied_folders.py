@@ -5,7 +5,7 @@ import shutil
 import pytest
 from helpers import run_python
 
-from dlm_helpers.shipped import PACKAGE
+from dlm_helpers.common.shipped import PACKAGE
 
 ALONE = """
 import sys

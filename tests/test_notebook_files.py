@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 
 import dlm_helpers as dlm
-from dlm_helpers import jupyter, notebook
-from dlm_helpers.cli import main
+from dlm_helpers import notebook
+from dlm_helpers.cli import jupyter, main
+from dlm_helpers.cli.jupyter import defaults_of, find_notebooks
+from dlm_helpers.common.shipped import FIGURES
 from dlm_helpers.display import Animation
-from dlm_helpers.jupyter import defaults_of, find_notebooks
 from dlm_helpers.notebook import NotebookRun
-from dlm_helpers.shipped import FIGURES
 
 every_notebook = pytest.mark.parametrize("path", find_notebooks([]), ids=lambda path: path.stem)
 

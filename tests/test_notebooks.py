@@ -1,7 +1,7 @@
 import pytest
 
 from dlm_helpers.cli import main
-from dlm_helpers.jupyter import find_notebooks
+from dlm_helpers.cli.jupyter import find_notebooks
 
 
 @pytest.mark.parametrize("number", [path.name[:2] for path in find_notebooks([])])

@@ -6,8 +6,8 @@ import runpy
 import nbformat
 import pytest
 
-from dlm_helpers.jupyter import defaults_of, find_notebooks
-from dlm_helpers.shipped import FIGURES, PACKAGE, ROOT
+from dlm_helpers.cli.jupyter import defaults_of, find_notebooks
+from dlm_helpers.common.shipped import FIGURES, PACKAGE, ROOT
 
 every_notebook = pytest.mark.parametrize("path", find_notebooks([]), ids=lambda path: path.stem)
 

@@ -1,5 +1,7 @@
 """Decoders over token ids. This folder needs only torch, and works when copied alone."""
 
+from .adapt import as_denoiser
+from .base import Ability, Decoder
 from .causal import Autoregressive, NgramDrafting, Speculative
 from .constraints import Constraint
 from .denoising import Diffusion
@@ -25,8 +27,10 @@ from .verify import verify_greedy, verify_sampled
 from .window import SlidingWindow
 
 __all__ = [
+    "Ability",
     "Autoregressive",
     "Constraint",
+    "Decoder",
     "Diffusion",
     "Drafted",
     "Editing",
@@ -39,6 +43,7 @@ __all__ = [
     "Speculative",
     "TauLeaping",
     "ancestral",
+    "as_denoiser",
     "confidence_threshold",
     "decode",
     "entropy_bound",

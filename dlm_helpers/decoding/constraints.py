@@ -34,7 +34,9 @@ class Constraint:
     """
 
     def __init__(self, moves: Tensor, accepting: Tensor, end_id: int | None = None) -> None:
-        (S, V), moves, accepting = moves.shape, moves.cpu().long(), accepting.cpu()
+        (S, V) = moves.shape
+        moves = moves.cpu().long()
+        accepting = accepting.cpu()
         self.moves = torch.cat([moves.where(moves >= 0, S + 1), torch.full((1, V), S), torch.full((1, V), S + 1)])
         if end_id is not None:
             self.moves[:S, end_id] = torch.where(accepting, S, S + 1)
@@ -55,8 +57,11 @@ class Constraint:
         codes = torch.randint(2**62, (V,), generator=torch.Generator().manual_seed(0))
         classes, self._class = torch.zeros_like(arcs).index_add(0, arc, codes[token]).unique(return_inverse=True)
         members = (self._class[arc] * V + token).unique()
-        self._source, self._target, self._classes = arcs // S, arcs % S, len(classes)
-        self._member_class, self._member_token = members // V, members % V
+        self._source = arcs // S
+        self._target = arcs % S
+        self._classes = len(classes)
+        self._member_class = members // V
+        self._member_token = members % V
 
     def state_after(self, tokens: Sequence[int], state: int = START) -> int:
         for token in tokens:
@@ -81,7 +86,8 @@ class Constraint:
 
         log_p is (K, V). Also returns each token's log-weight (K, V) over those blocks.
         """
-        best, (S, V) = sampler.greedy, self.moves.shape
+        best = sampler.greedy
+        (S, V) = self.moves.shape
         arcs = gathered(log_p[:, self._member_token], self._member_class, self._classes, best)[:, self._class]
         can_finish = (self.distance <= spare).double().log()
         ahead = self.sweep(arcs.flip(0), can_finish, self._target, self._source, best).flip(0)
@@ -103,7 +109,8 @@ class Constraint:
 
         Masks past the end of `logits` (K, V) may be anything.
         """
-        V, state = self.moves.shape[1], self.state_after(before)
+        V = self.moves.shape[1]
+        state = self.state_after(before)
         own = sampler.without_mask(logits)[:, :V].cpu()
         if sampler.greedy and len(own) == len(block):
             free = [

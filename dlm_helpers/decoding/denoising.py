@@ -1,12 +1,14 @@
 """The denoising loop: decoding by diffusion alone."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from .loop import open_rows, require_count, require_mask, require_share
+from .base import LONGEST_BLOCK, Ability, Decoder, Effort, Settings, Traits
+from .checks import require_count, require_flags, require_share
+from .loop import has_exact_cache, open_rows, require_mask
 from .proposals import Proposal, propose
 from .readers import (
     Blocks,
@@ -27,7 +29,7 @@ USUAL_BLOCK = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Diffusion:
+class Diffusion(Decoder):
     """Diffusion alone: each pass reveals the masks that a rule picks, in a block that begins at the first mask.
 
     With `cache`, the text before the block is cached exactly, as the joint and block objectives allow. Without, a
@@ -41,19 +43,38 @@ class Diffusion:
     rule: Rule | None = None
     approximate_cache: int | None = None
     causal_first: bool = False
-    keeps_constraints: ClassVar[bool] = True
+    needs = frozenset({Ability.MASKS})
+    keeps_constraints = True
 
     def __post_init__(self) -> None:
         require_share("threshold", self.threshold)
+        require_flags(cache=self.cache, causal_first=self.causal_first)
         for name in ("block_size", "approximate_cache"):
             if getattr(self, name) is not None:
-                require_count(name, getattr(self, name))
+                require_count(name, getattr(self, name), largest=LONGEST_BLOCK)
         if self.rule is not None and not callable(self.rule):
             raise ValueError(f"rule must be a function, such as top_probability(2), not {self.rule!r}")
 
+    def effort_settings(self, effort: Effort) -> Settings:
+        return {"threshold": effort.threshold}
+
+    def tuning_grid(self, traits: Traits, sampled: bool) -> list[Settings]:
+        return [] if self.rule else [{"threshold": threshold} for threshold in (0.5, 0.7, 0.9, 0.99)]
+
+    def fitted_to(self, traits: Traits) -> Decoder:
+        """Only a block-causal model leaves a choice of cache."""
+        if self.approximate_cache and not traits.allows_stale_cache:
+            raise ValueError(
+                "approximate_cache is for an 'mdlm' text model trained from scratch, such as 'python-mdlm'"
+            )
+        cache = self.cache if traits.attention == "block" else traits.attention == "causal"
+        return replace(self, block_size=self.block_size or traits.block_size, cache=cache)
+
     def passes(self, model: Any, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        mask_id, aligned = require_mask(sampler), aligned_size(model)
-        K, rule = self.block_size or aligned or USUAL_BLOCK, self.rule or confidence_threshold(self.threshold)
+        mask_id = require_mask(sampler)
+        aligned = aligned_size(model)
+        K = self.block_size or aligned or USUAL_BLOCK
+        rule = self.rule or confidence_threshold(self.threshold)
         read = self.reader(model, rows, K, mask_id)
         blocks = [row.block([], K, mask_id) for row in rows]
         while active := open_rows(rows):
@@ -77,7 +98,7 @@ class Diffusion:
             if aligned or not hasattr(model, "open"):
                 raise ValueError("approximate_cache is for a full-attention network with no time input, such as MDLM's")
             return stale_reader(model, rows, mask_id, self.approximate_cache)
-        if not self.cache:
+        if not (self.cache and has_exact_cache(model)):
             return canvas_reader(model, rows, mask_id)
         return aligned_reader(model, rows, size) if aligned else sliding_reader(model, rows, size)
 
@@ -91,14 +112,17 @@ def reveal(
     rule: Rule, proposal: Proposal, rows: list[Row], blocks: Blocks, sampler: Sampler, aligned: int | None = None
 ) -> Blocks:
     """Fill in the masks that `rule` picks, or the first if it picks none, so that decoding always ends."""
-    mask_id, masked, shares = require_mask(sampler), [], []
+    mask_id = require_mask(sampler)
+    masked = []
+    shares = []
     for row, block in zip(rows, blocks, strict=True):
         useful = useful_length(row, block, aligned)
         masked.append([token == mask_id and at < useful for at, token in enumerate(block)])
         given = len(row.opening_draft) - row.opening_draft.count(mask_id)
         written = row.budget - row.block(block, row.room, mask_id).count(mask_id) - given
         shares.append(written / max(row.budget - given, 1))
-    open_masks, progress = (torch.tensor(values, device=proposal.logits.device) for values in (masked, shares))
+    open_masks = torch.tensor(masked, device=proposal.logits.device)
+    progress = torch.tensor(shares, device=proposal.logits.device)
     picked = picks_of(rule, proposal.logits, open_masks, progress, sampler.generator)
     revealed = []
     for block, may, picks, drawn in zip(blocks, masked, picked.tolist(), proposal.draw(), strict=True):

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .base import Ability, Decoder, Effort, Settings, Traits
+from .checks import require_count, require_flags, require_share
 from .denoising import USUAL_BLOCK, Diffusion, reveal, useful_length
-from .loop import open_rows, require_count, require_mask, require_share
+from .loop import has_exact_cache, open_rows, require_mask
 from .proposals import propose
 from .protocols import Denoiser
 from .readers import canvas_reader
@@ -18,14 +20,17 @@ from .sampling import Sampler
 
 
 def edits(logits: Tensor, block: Tensor, mask_id: int, threshold: float) -> tuple[Tensor, Tensor]:
-    """Where the model is at least `threshold` sure that a visible token is wrong, and what it prefers. Both (B, K)."""
+    """Where the model is at least `threshold` sure that a visible token is wrong, and what it prefers. Both (B, K).
+
+    LLaDA 2.1 asks more: that the preferred token itself reaches the threshold, and not all other tokens together.
+    """
     p = logits.softmax(-1, dtype=torch.float32)
     belief = p.gather(-1, block.clamp_max(p.shape[-1] - 1)[..., None])[..., 0]
     best = p.argmax(-1)
     return (block != mask_id) & (best != block) & (1 - belief >= threshold), best
 
 
-def free_places(rows: list[Row], size: int) -> Tensor:
+def free_positions(rows: list[Row], size: int) -> Tensor:
     """(B, size): which of the next positions are in the budget and not frozen."""
     spans = [range(len(row.tokens), len(row.tokens) + size) for row in rows]
     return torch.tensor(
@@ -43,22 +48,29 @@ class Editing(Diffusion):
 
     edit_threshold: float = 0.5
     reviews: int = 8
+    needs = frozenset({Ability.MASKS, Ability.EDITS})
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_share("edit_threshold", self.edit_threshold)
         require_count("reviews", self.reviews, smallest=0)
 
+    def effort_settings(self, effort: Effort) -> Settings:
+        return {"threshold": effort.threshold, "reviews": effort.reviews or 0}
+
     def passes(self, model: Any, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        mask_id, rule = require_mask(sampler), self.rule or confidence_threshold(self.threshold)
-        K = (self.block_size or USUAL_BLOCK) if self.cache else max(row.budget for row in rows)
-        read, reviewed = self.reader(model, rows, K, mask_id), [0] * len(rows)
+        mask_id = require_mask(sampler)
+        rule = self.rule or confidence_threshold(self.threshold)
+        cached = self.cache and has_exact_cache(model)
+        K = (self.block_size or USUAL_BLOCK) if cached else max(row.budget for row in rows)
+        read = self.reader(model, rows, K, mask_id)
+        reviewed = [0] * len(rows)
         blocks = [row.block([], K, mask_id) for row in rows]
         while active := open_rows(rows):
             logits = sampler.without_mask(read(blocks))
             xt = torch.tensor(blocks, device=logits.device)
             wrong, best = edits(logits, xt, mask_id, self.edit_threshold)
-            wrong &= free_places(rows, K).to(wrong.device)
+            wrong &= free_positions(rows, K).to(wrong.device)
             if any(row.constraint for row in rows):  # doubted tokens are chosen again together with the masks
                 proposal = propose(logits, rows, xt.masked_fill(wrong, mask_id).tolist(), sampler)
                 best = torch.tensor(proposal.draw(), device=logits.device)
@@ -67,15 +79,18 @@ class Editing(Diffusion):
             filled = torch.tensor(reveal(rule, proposal, rows, blocks, sampler), device=logits.device)
             changed = torch.where(wrong, best, filled).tolist()
             for b, row in active:
-                old, new = blocks[b], changed[b]
+                old = blocks[b]
+                new = changed[b]
                 reviewed[b] += mask_id not in old[: useful_length(row, old)]
                 useful = useful_length(row, new)
                 final = next((at for at in range(useful) if old[at] != new[at] or old[at] == mask_id), useful)
                 if mask_id not in new[:useful] and reviewed[b] >= self.reviews:
                     final = useful
-                final *= self.cache or final == useful
+                if not cached and final < useful:
+                    final = 0
                 row.advance(new[:final], pending=new[final:])
-                blocks[b], reviewed[b] = row.block(new[final:], K, mask_id), 0 if final else reviewed[b]
+                blocks[b] = row.block(new[final:], K, mask_id)
+                reviewed[b] = 0 if final else reviewed[b]
             yield
 
 
@@ -86,7 +101,7 @@ def remdm_chances(a_t: Tensor, a_s: Tensor, rate: float) -> tuple[Tensor, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Remasking:
+class Remasking(Decoder):
     """ReMDM, which needs no training: each of `steps` passes also masks a random share `rate` of the tokens again.
 
     The paper reveals masks at random. `by_confidence` reveals as many, but the surest first.
@@ -95,27 +110,36 @@ class Remasking:
     steps: int = 64
     rate: float = 0.05
     by_confidence: bool = False
+    needs = frozenset({Ability.MASKS, Ability.ANY_CANVAS})
 
     def __post_init__(self) -> None:
         require_count("steps", self.steps)
         require_share("rate", self.rate)
+        require_flags(by_confidence=self.by_confidence)
+
+    def tuning_grid(self, traits: Traits, sampled: bool) -> list[Settings]:
+        return [{"steps": steps, "by_confidence": surest} for steps in (16, 64) for surest in (False, True)]
 
     def passes(self, model: Denoiser, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        mask_id, width = require_mask(sampler), max(row.budget for row in rows)
-        read, xt = canvas_reader(model, rows, mask_id), torch.tensor([row.block([], width, mask_id) for row in rows])
-        free = free_places(rows, width)
+        mask_id = require_mask(sampler)
+        width = max(row.budget for row in rows)
+        read = canvas_reader(model, rows, mask_id)
+        xt = torch.tensor([row.block([], width, mask_id) for row in rows])
+        free = free_positions(rows, width)
         first = ((xt != mask_id) & free).sum(1, keepdim=True).double() / free.sum(1, keepdim=True).clamp_min(1)
         first = first.clamp_max(1 - 2 * self.rate).clamp_min(0)  # a finished draft still gets room to be masked
         for step in range(self.steps):
-            a_t, a_s = (first + (1 - first) * count / self.steps for count in (step, step + 1))
+            a_t = first + (1 - first) * step / self.steps
+            a_s = first + (1 - first) * (step + 1) / self.steps
             last = step == self.steps - 1
             remask, unmask = remdm_chances(a_t, a_s, 0.0 if last else self.rate)
-            logits, masked = sampler.without_mask(read(xt.tolist())), (xt == mask_id) & free
+            logits = sampler.without_mask(read(xt.tolist()))
+            masked = (xt == mask_id) & free
             draws = sampler.noise(len(rows), width, step)
             revealed = masked & ((draws < unmask) | last)
             if self.by_confidence:
-                sureness = logits.softmax(-1, dtype=torch.float32).amax(-1).cpu().where(masked, -1.0)
-                revealed = sureness.argsort(1, True).argsort(1) < revealed.sum(1, keepdim=True)
+                confidence = logits.softmax(-1, dtype=torch.float32).amax(-1).cpu().where(masked, -1.0)
+                revealed = confidence.argsort(1, True).argsort(1) < revealed.sum(1, keepdim=True)
             hidden = free & ~masked & (draws < remask)
             xt = torch.where(revealed, sampler.sample(logits).cpu(), xt).masked_fill(hidden, mask_id)
             for row, draft in zip(rows, xt.tolist(), strict=True):

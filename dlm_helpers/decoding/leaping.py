@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from .loop import require_count, require_mask
+from .base import Ability, Decoder, Effort, Settings, Traits
+from .checks import require_count
+from .loop import require_mask
 from .proposals import propose
 from .protocols import Scorer
 from .readers import canvas_of, padded, take
@@ -39,7 +40,7 @@ def clean_logits(log_s: Tensor, xt: Tensor, t: float) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TauLeaping:
+class TauLeaping(Decoder):
     """`steps` passes over the whole canvas, evenly spaced in the noise level. The last one removes all the noise.
 
     Temperature and top-p shape where a token jumps to, and in the last step also whether it does.
@@ -48,15 +49,23 @@ class TauLeaping:
 
     steps: int = 64
     method: str = "tweedie"
-    keeps_constraints: ClassVar[bool] = True
+    needs = frozenset({Ability.SCORES})
+    keeps_constraints = True
 
     def __post_init__(self) -> None:
         require_count("steps", self.steps)
         if self.method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(METHODS)}, not {self.method!r}")
 
+    def effort_settings(self, effort: Effort) -> Settings:
+        return {"steps": effort.steps}
+
+    def tuning_grid(self, traits: Traits, sampled: bool) -> list[Settings]:
+        return [{"steps": steps} for steps in (8, 16, 32, 64)]
+
     def passes(self, model: Scorer, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        mask_id, width = require_mask(sampler), max(row.budget for row in rows)
+        mask_id = require_mask(sampler)
+        width = max(row.budget for row in rows)
         if model.absorbing and any(row.constraint for row in rows):
             raise ValueError("with absorbing noise, it is decoder='diffusion' that keeps to a regex or schema")
         firsts = [len(row.prompt) for row in rows]
@@ -64,9 +73,10 @@ class TauLeaping:
         noise = (sampler.noise(len(rows), width, 0) * model.vocab_size).long()
         xt = given if model.absorbing else given.where(given != mask_id, noise)
         for left in range(self.steps, 0, -1):
-            t, s = (model.most_noise * count / self.steps for count in (left, left - 1))
+            t = model.most_noise * left / self.steps
+            s = model.most_noise * (left - 1) / self.steps
             canvases = [canvas_of(row, draft, mask_id) for row, draft in zip(rows, xt.tolist(), strict=True)]
-            log_s = take(model.log_scores(padded(canvases), t), firsts, width)
+            log_s = take(model.log_scores(padded(canvases), t), rows, firsts, width)
             log_s = log_s.cpu() if log_s.is_mps else log_s
             if s or model.absorbing:
                 stepped = self.step(log_s, xt, t, s, model.absorbing, sampler, left)
@@ -80,7 +90,8 @@ class TauLeaping:
     def step(
         self, log_s: Tensor, xt: Tensor, t: float, s: float, absorbing: bool, sampler: Sampler, label: int
     ) -> Tensor:
-        xt, method = xt.to(log_s.device), self.method if s else "tweedie"
+        xt = xt.to(log_s.device)
+        method = self.method if s else "tweedie"
         jumps, stay = jump_weights(log_s.double().exp(), xt, (1 - t) / (1 - s), absorbing, method)
         chance = jumps.sum(-1) / (jumps.sum(-1) + stay) if s else xt.eq(require_mask(sampler)).double()
         moves = sampler.noise(len(xt), xt.shape[1], label).to(xt.device) < chance

@@ -1,12 +1,14 @@
-"""Driving a decoder, which is a generator that advances a batch of rows and yields after every pass of the network."""
+"""Driving a decoder, and the steps that all decoders share."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .base import Decoder, as_decoder
+from .checks import require_count
 from .constraints import Constraint
 from .protocols import CachedModel, Denoiser, DraftingModel, Scorer, Session
 from .record import Row
@@ -15,36 +17,44 @@ from .sampling import Sampler
 Model = CachedModel | DraftingModel | Denoiser | Scorer
 
 
-class Decoder(Protocol):
-    def passes(self, model: Any, rows: list[Row], sampler: Sampler) -> Iterator[None]: ...
-
-
-def require_count(name: str, value: object, smallest: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < smallest:
-        raise ValueError(f"{name} must be a whole number of at least {smallest}, not {value!r}")
-
-
-def require_share(name: str, value: object) -> None:
-    if not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise ValueError(f"{name} must be from 0 to 1, not {value!r}")
-
-
 def require_mask(sampler: Sampler) -> int:
     if sampler.mask_id is None:
         raise ValueError("this decoder needs a mask_id")
     return sampler.mask_id
 
 
-def open_session(model: CachedModel, rows: list[Row], overrun: int = 0) -> Session:
+def has_exact_cache(model: Any) -> bool:
+    """Under full attention, a token's keys and values change with every token after it."""
+    return hasattr(model, "open") and not getattr(model, "full_attention", False)
+
+
+def open_session(model: CachedModel, rows: list[Row], overrun: int = 0, exact: bool = True) -> Session:
+    """`overrun` is how far a draft may reach past the budget."""
+    if exact and not has_exact_cache(model):
+        raise ValueError("this decoder reads finished text causally, and this model has only full attention")
     if not all(row.prompt for row in rows):
         raise ValueError("a cached model needs at least one token, such as a start token, in each prompt")
     return model.open(len(rows), max(len(row.prompt) + row.budget for row in rows) + overrun)
 
 
+def restrict_first(logits: Tensor, row: Row) -> None:
+    """In place, on the logits (V,) of a row's first new token."""
+    allowed = torch.tensor(row.first_tokens, device=logits.device)
+    logits.copy_(torch.full_like(logits, -torch.inf).index_copy(0, allowed, logits[allowed]))
+
+
 def feed(session: Session, rows: list[Row], extra: list[list[int]], noisy: int = 0, keep: int = 1) -> Tensor:
     """One pass over each open row's uncached tokens, followed by its `extra` ones."""
     tokens = [[] if row.finish_reason else row.uncached() + more for row, more in zip(rows, extra, strict=True)]
-    return session(tokens, [row.cached for row in rows], noisy, keep)
+    logits = session(tokens, [row.cached for row in rows], noisy, keep)
+    for b, row in enumerate(rows):
+        if row.first_tokens and not row.tokens and not row.finish_reason:
+            written = len(extra[b])
+            if written < keep and noisy <= written:  # the prompt's last token predicts it
+                restrict_first(logits[b, -written - 1], row)
+            if 0 < written == noisy <= keep:  # and so does the first mask
+                restrict_first(logits[b, -written], row)
+    return logits
 
 
 def open_rows(rows: list[Row]) -> list[tuple[int, Row]]:
@@ -53,7 +63,7 @@ def open_rows(rows: list[Row]) -> list[tuple[int, Row]]:
 
 def longest_text(model: Model, decoder: Decoder) -> float:
     """The model's context, unless the decoder says that it `slides`."""
-    return math.inf if getattr(decoder, "slides", False) else model.context
+    return math.inf if decoder.slides else model.context
 
 
 def start_rows(
@@ -69,7 +79,7 @@ def start_rows(
         if len(prompt) + budget > context:
             raise ValueError(f"{len(prompt)} prompt tokens and {budget} new ones exceed the context of {context}")
     return [
-        Row(list(prompt), budget, end_id, other_ends=other_ends)
+        Row(list(map(int, prompt)), int(budget), end_id, other_ends=other_ends)
         for prompt, budget in zip(prompts, budgets, strict=True)
     ]
 
@@ -77,7 +87,7 @@ def start_rows(
 def constrain(rows: list[Row], decoder: Decoder, constraint: Constraint | None) -> list[Row]:
     """A decoder that cannot keep to the constraint, or a budget too short for it, is refused before any pass."""
     if constraint is not None:
-        if not getattr(decoder, "keeps_constraints", False):
+        if not decoder.keeps_constraints:
             raise ValueError(
                 f"{type(decoder).__name__} cannot keep to a regex or schema; use the 'diffusion', 'editing' or "
                 "'autoregressive' decoder"
@@ -104,6 +114,7 @@ def decode(
     constraint: Constraint | None = None,
 ) -> list[Row]:
     """Token ids in, one finished record for each prompt out."""
+    decoder = as_decoder(decoder)
     rows = start_rows(prompts, [max_new_tokens] * len(prompts), longest_text(model, decoder), end_id)
     for _ in run_passes(model, decoder, constrain(rows, decoder, constraint), sampler):
         pass

@@ -13,8 +13,10 @@ def count_ngrams(tokens: Tensor, longest: int = 6, limit: int = 12_000) -> dict[
     tokens = tokens.long()
     if len(tokens) <= longest:
         return {}
-    base, following = int(tokens.max()) + 1, tokens[longest:]
-    context, guess = torch.zeros_like(following), torch.full_like(following, -1)
+    base = int(tokens.max()) + 1
+    following = tokens[longest:]
+    context = torch.zeros_like(following)
+    guess = torch.full_like(following, -1)
     entries: list[tuple[int, tuple[int, ...], int]] = []
     for size in range(1, longest + 1):
         # Number the distinct contexts of this size, then find the most frequent token after each.
@@ -39,7 +41,9 @@ class NgramDrafter:
     """
 
     def __init__(self, table: NgramTable, longest: int, shortest_own: int = 1) -> None:
-        self.table, self.longest, self.shortest_own = table, longest, shortest_own
+        self.table = table
+        self.longest = longest
+        self.shortest_own = shortest_own
         self.own: dict[tuple[int, ...], int] = {}
         self.read = 1
 
@@ -50,7 +54,8 @@ class NgramDrafter:
             for cut in range(len(context) - self.shortest_own + 1):
                 self.own[context[cut:]] = text[at]
         self.read = len(text)
-        context, draft = tuple(text[-self.longest :]), list[int]()
+        context = tuple(text[-self.longest :])
+        draft = list[int]()
         while len(draft) < length and (token := self._next(context)) is not None:
             draft.append(token)
             context = (*context, token)[-self.longest :]

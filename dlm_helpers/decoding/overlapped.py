@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .loop import feed, open_rows, open_session, require_count, require_mask, require_share
+from .base import LONGEST_BLOCK, Ability, Lossless, Settings, Traits
+from .checks import require_count, require_share
+from .loop import feed, open_rows, open_session, require_mask
 from .protocols import CachedModel
 from .record import Row
 from .sampling import Sampler
@@ -20,7 +22,7 @@ def likely_lengths(logits: Tensor, threshold: float) -> list[int]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Overlapped:
+class Overlapped(Lossless):
     """Each pass reads a draft causally, and masks after it. It bets that the whole draft will be accepted.
 
     If it is, the masks have drafted what follows. If not, they are wasted, and the next pass only drafts. To win the
@@ -29,24 +31,35 @@ class Overlapped:
 
     draft_length: int = 8
     threshold: float = 0.3
+    needs = frozenset({Ability.NEXT_TOKEN, Ability.MASKS})
 
     def __post_init__(self) -> None:
-        require_count("draft_length", self.draft_length)
+        require_count("draft_length", self.draft_length, largest=LONGEST_BLOCK)
         require_share("threshold", self.threshold)
 
+    def usual_settings(self, traits: Traits) -> Settings:
+        return {"draft_length": traits.draft_length, "threshold": 0.3 if traits.settled else 0.1}
+
+    def tuning_grid(self, traits: Traits, sampled: bool) -> list[Settings]:
+        lengths = sorted({max(2, traits.block_size // 2), max(2, traits.block_size)})
+        return [{"draft_length": length, "threshold": threshold} for length in lengths for threshold in (0.1, 0.3, 0.6)]
+
     def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        session, drafts = open_session(model, rows, self.draft_length), [list[int]() for _ in rows]
+        session = open_session(model, rows, self.draft_length)
+        drafts = [list[int]() for _ in rows]
         drawn_from: dict[int, Tensor] = {}
         while active := open_rows(rows):
             K = 0 if all(row.end_id in drafts[b] for b, row in active) else self.draft_length
-            masks, longest = [require_mask(sampler)] * K, max(len(drafts[b]) for b, _ in active)
+            masks = [require_mask(sampler)] * K
+            longest = max(len(drafts[b]) for b, _ in active)
             logits = feed(session, rows, [draft + masks for draft in drafts], noisy=K, keep=longest + 1 + K)
             p = None if sampler.greedy else sampler.probabilities(logits)
             drawn = (sampler.sample(logits) if p is None else sampler.draw(p)).tolist()
             ahead = longest + 2  # the first mask's own place is predicted causally, by the draft's last token
             lengths = likely_lengths(logits[:, ahead:], self.threshold)
             for b, row in active:
-                draft, checks = drafts[b], slice(longest - len(drafts[b]), longest + 1)
+                draft = drafts[b]
+                checks = slice(longest - len(drafts[b]), longest + 1)
                 if p is None or not draft:
                     (kept,) = verify_greedy([draft], [drawn[b][checks]])
                 else:

@@ -19,7 +19,8 @@ def propose(logits: Tensor, rows: list[Row], blocks: Blocks, sampler: Sampler, a
     """Whichever of the tokens are kept, a constrained row can still be finished."""
     if not any(row.constraint for row in rows):
         return Proposal(sampler.without_mask(logits), lambda: sampler.sample(logits).tolist())
-    drawn, seen = [block.copy() for block in blocks], logits.clone()
+    drawn = [block.copy() for block in blocks]
+    seen = logits.clone()
     for b, (row, block) in enumerate(zip(rows, blocks, strict=True)):
         if row.constraint and not row.finish_reason:
             K = min(len(block), reach(row, aligned))

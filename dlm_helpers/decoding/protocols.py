@@ -1,6 +1,7 @@
 """All that a decoder knows of a model. Anything that has these methods can be decoded.
 
 A block-causal model also has a `block_size`: each token sees its whole block, and blocks are counted from position 0.
+One that was trained under full attention says so with `full_attention`, and then no decoder trusts its cache.
 """
 
 from typing import Protocol

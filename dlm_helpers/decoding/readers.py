@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .loop import feed, open_session
+from .loop import feed, open_session, restrict_first
 from .protocols import CachedModel, Denoiser
 from .record import Row
 
@@ -25,10 +25,14 @@ def reach(row: Row, aligned: int | None) -> int:
     return min(row.room, aligned - (len(row.prompt) + len(row.tokens)) % aligned) if aligned else row.room
 
 
-def take(logits: Tensor, firsts: list[int], size: int) -> Tensor:
-    """`size` columns of each row, from its own first on. Those past the end mean nothing."""
+def take(logits: Tensor, rows: list[Row], firsts: list[int], size: int) -> Tensor:
+    """`size` columns of each row, from that of its first open position on. Those past the end mean nothing."""
     columns = (torch.tensor(firsts)[:, None] + torch.arange(size)).clamp(0, logits.shape[1] - 1)
-    return logits[torch.arange(len(firsts))[:, None], columns]
+    taken = logits[torch.arange(len(firsts))[:, None], columns]
+    for b, row in enumerate(rows):
+        if row.first_tokens and not row.tokens:
+            restrict_first(taken[b, 0], row)
+    return taken
 
 
 def canvas_of(row: Row, block: list[int], mask_id: int, aligned: int | None = None) -> list[int]:
@@ -48,7 +52,7 @@ def canvas_reader(model: Denoiser, rows: list[Row], mask_id: int) -> Reader:
     def read(blocks: Blocks) -> Tensor:
         canvases = [canvas_of(*pair, mask_id, aligned_size(model)) for pair in zip(rows, blocks, strict=True)]
         firsts = [len(row.prompt) + len(row.tokens) for row in rows]
-        return take(model.denoise(padded(canvases)), firsts, len(blocks[0]))
+        return take(model.denoise(padded(canvases)), rows, firsts, len(blocks[0]))
 
     return read
 
@@ -75,16 +79,19 @@ def causal_first_reader(model: CachedModel, rows: list[Row], size: int) -> Reade
 
 def aligned_reader(model: CachedModel, rows: list[Row], size: int) -> Reader:
     """An exact cache, for a block-causal model. A finished block is cached by the first pass of the next."""
-    session, cached = open_session(model, rows, size), [0] * len(rows)
+    session = open_session(model, rows, size)
+    cached = [0] * len(rows)
 
     def read(blocks: Blocks) -> Tensor:
-        texts, starts, offsets = [], cached.copy(), []
+        texts = []
+        starts = cached.copy()
+        offsets = []
         for b, (row, block) in enumerate(zip(rows, blocks, strict=True)):
             final = row.prompt + row.tokens
             cached[b] = len(final) // size * size
             texts.append([] if row.finish_reason else (final + block)[starts[b] : cached[b] + size])
             offsets.append(len(final) - cached[b])
-        return take(session(texts, starts, noisy=size, keep=size), offsets, size)
+        return take(session(texts, starts, noisy=size, keep=size), rows, offsets, size)
 
     return read
 
@@ -94,17 +101,19 @@ def stale_reader(model: CachedModel, rows: list[Row], mask_id: int, refresh: int
 
     The passes between reuse the keys and values of the text that was final then, although they would now differ.
     """
-    session, cached = open_session(model, rows, max(len(row.suffix) for row in rows)), [0] * len(rows)
+    session = open_session(model, rows, max(len(row.suffix) for row in rows), exact=False)
+    cached = [0] * len(rows)
     passes = count()
 
     def read(blocks: Blocks) -> Tensor:
         canvases = [canvas_of(*pair, mask_id) for pair in zip(rows, blocks, strict=True)]
         starts = cached.copy()
         if next(passes) % refresh == 0:
-            starts, cached[:] = [0] * len(rows), [len(row.prompt) + len(row.tokens) for row in rows]
+            starts = [0] * len(rows)
+            cached[:] = [len(row.prompt) + len(row.tokens) for row in rows]
         texts = [canvas[start:] for canvas, start in zip(canvases, starts, strict=True)]
         tails = [row.room + len(row.suffix) for row in rows]
         logits = session(texts, starts, noisy=max(map(len, texts)), keep=max(tails))
-        return take(logits, [max(tails) - tail for tail in tails], len(blocks[0]))
+        return take(logits, rows, [max(tails) - tail for tail in tails], len(blocks[0]))
 
     return read

@@ -36,6 +36,8 @@ class Row:
     frozen: frozenset[int] = frozenset()  # the places in that draft which no decoder may change
     constraint: Constraint | None = None  # which the finished tokens must match
     other_ends: frozenset[int] = frozenset()  # ids that end the text as `end_id` does
+    first_tokens: Sequence[int] = field(default=(), repr=False)  # if any, the first new token must be one of these
+    continues_text: bool = True  # or else it begins an answer
 
     @property
     def room(self) -> int:
@@ -63,7 +65,8 @@ class Row:
         final = final[: self.room]
         for at, token in enumerate(final):
             if token == self.end_id or token in self.other_ends:
-                final, self.finish_reason = final[:at], "stop"
+                final = final[:at]
+                self.finish_reason = "stop"
                 break
         self.tokens += final
         if self.room == 0:

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from .loop import require_count, require_share
+from .checks import is_number, require_count, require_share
 
 # (logits (B, L, V) before temperature, masked (B, L), share of the budget revealed (B,), generator) -> reveal (B, L)
 Rule = Callable[[Tensor, Tensor, Tensor, torch.Generator], Tensor]
@@ -26,7 +26,11 @@ def picks_of(rule: Rule, logits: Tensor, masked: Tensor, progress: Tensor, gener
 
 
 def confidence_threshold(threshold: float) -> Rule:
-    """Reveal each mask whose top probability reaches `threshold`, and always the most confident one (Fast-dLLM)."""
+    """Reveal each mask whose top probability reaches `threshold`, and always the most confident one.
+
+    This is Fast-dLLM's rule when greedy. When sampling, its code goes by the drawn token's probability, which biases
+    the draw.
+    """
     require_share("threshold", threshold)
 
     def rule(logits: Tensor, masked: Tensor, progress: Tensor, generator: torch.Generator) -> Tensor:
@@ -101,7 +105,7 @@ def lowest_entropy(count: int = 1) -> Rule:
 
 def entropy_bound(gamma: float = 0.1) -> Rule:
     """In rising order of entropy, reveal the longest run whose summed entropy, less its largest, is at most `gamma`."""
-    if not isinstance(gamma, int | float) or not gamma >= 0:
+    if not is_number(gamma) or not gamma >= 0:
         raise ValueError(f"gamma must be zero or a positive number of nats, not {gamma!r}")
 
     def rule(logits: Tensor, masked: Tensor, progress: Tensor, generator: torch.Generator) -> Tensor:

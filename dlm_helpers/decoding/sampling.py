@@ -3,29 +3,45 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from .checks import is_number
 
 CUT = 1e4  # nats
 
 
 class Sampler:
-    """Temperature, top-p and a private generator. A seed of None is fresh each time. The mask is never drawn."""
+    """Temperature, top-p and a private generator. A seed of None is fresh each time.
+
+    The mask is never drawn, nor is an id from `vocab_size` on.
+    """
 
     def __init__(
-        self, temperature: float = 0.0, top_p: float = 1.0, seed: int | None = None, mask_id: int | None = None
+        self,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        mask_id: int | None = None,
+        vocab_size: int | None = None,
     ) -> None:
-        if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
+        if not is_number(temperature) or not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be zero or a positive number, not {temperature!r}")
-        if not isinstance(top_p, int | float) or not 0 < top_p <= 1:
+        if not is_number(top_p) or not 0 < top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {top_p!r}")
         if seed is not None and (not hasattr(seed, "__index__") or not 0 <= seed < 2**63):
             raise ValueError(f"seed must be None or a whole number from 0 to 2**63 - 1, not {seed!r}")
-        self.temperature, self.top_p, self.mask_id = temperature, top_p, mask_id
+        self.temperature = float(temperature)
+        self.top_p = float(top_p)
+        self.mask_id = mask_id
+        self.vocab_size = vocab_size
         self.greedy = temperature == 0
         self.generator = torch.Generator()
         self.generator.manual_seed(self.generator.seed() if seed is None else int(seed))
 
     def without_mask(self, logits: Tensor) -> Tensor:
+        if self.vocab_size is not None and self.vocab_size < logits.shape[-1]:
+            logits = F.pad(logits[..., : self.vocab_size], (0, logits.shape[-1] - self.vocab_size), value=-torch.inf)
         if self.mask_id is None or self.mask_id >= logits.shape[-1]:
             return logits
         return logits.index_fill(-1, torch.tensor([self.mask_id], device=logits.device), -torch.inf)

@@ -23,7 +23,8 @@ def verify_sampled(drafts: Tensor, p: Tensor, q: Tensor, sampler: Sampler) -> li
 
     `drafts` (B, K) were drawn from `q` (B, K, V). The result has the distribution of `p` (B, K + 1, V).
     """
-    p_draft, q_draft = (x.gather(-1, drafts[..., None]).squeeze(-1) for x in (p, q))
+    p_draft = p.gather(-1, drafts[..., None]).squeeze(-1)
+    q_draft = q.gather(-1, drafts[..., None]).squeeze(-1)
     agreed = (sampler.uniform(drafts) * q_draft < p_draft).cumprod(1).sum(1)
     rows = torch.arange(len(drafts), device=p.device)
     q = F.pad(q, (0, 0, 0, 1))  # after a draft accepted whole, draw from p itself

@@ -1,16 +1,18 @@
 """Text longer than the context."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any
 
-from .loop import Decoder, open_rows, require_count
+from .base import Ability, Decoder, Traits, as_decoder
+from .checks import require_count
+from .loop import open_rows
 from .record import Row
 from .sampling import Sampler
 
 
 @dataclass(frozen=True)
-class SlidingWindow:
+class SlidingWindow(Decoder):
     """Runs any decoder until the context is full, then again on the first token (the start token) and the latest text.
 
     Each slide frees `stride` positions, a quarter of the context by default. The text that slides out is forgotten, and
@@ -19,23 +21,36 @@ class SlidingWindow:
 
     decoder: Decoder
     stride: int | None = None
-    slides: ClassVar[bool] = True
+    slides = True
+    revises = False
 
     def __post_init__(self) -> None:
         if self.stride is not None:
             require_count("stride", self.stride)
 
+    @property
+    def needs(self) -> frozenset[Ability]:  # type: ignore[override]
+        return as_decoder(self.decoder).needs
+
+    def fitted_to(self, traits: Traits) -> Decoder:
+        return replace(self, decoder=as_decoder(self.decoder).fitted_to(traits))
+
     def window(self, row: Row, context: int) -> Row:
-        text, stride = row.prompt + row.tokens, self.stride or context // 4
+        text = row.prompt + row.tokens
+        stride = self.stride or context // 4
         if stride >= context - 1:
             raise ValueError(f"a stride of {stride} leaves no text in a context of {context}")
         if (excess := len(text) + min(stride, row.room) - context) > 0:
             text = text[:1] + text[1 + excess :]
-        return Row(text, min(row.room, context - len(text)), row.end_id, other_ends=row.other_ends)
+        budget = min(row.room, context - len(text))
+        return Row(
+            text, budget, row.end_id, other_ends=row.other_ends, first_tokens=() if row.tokens else row.first_tokens
+        )
 
     def passes(self, model: Any, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         while active := [row for _, row in open_rows(rows)]:
-            windows, seen = [self.window(row, model.context) for row in active], [(0, 0)] * len(active)
+            windows = [self.window(row, model.context) for row in active]
+            seen = [(0, 0)] * len(active)
             for _ in self.decoder.passes(model, windows, sampler):
                 for b, (row, window) in enumerate(zip(active, windows, strict=True)):
                     passes, settled = seen[b]

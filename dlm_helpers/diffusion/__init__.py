@@ -1,5 +1,6 @@
 """Noise, objectives, likelihoods and exact denoisers. This folder needs only torch and einops, and works alone."""
 
+from .adapt import as_network
 from .batch import Batch
 from .blocks import block_attention, block_bound, block_loss
 from .exact import ExactModel, Language, MarkovChain, shuffles
@@ -23,6 +24,7 @@ __all__ = [
     "add_masks",
     "ar_loss",
     "ar_nll",
+    "as_network",
     "block_attention",
     "block_bound",
     "block_loss",

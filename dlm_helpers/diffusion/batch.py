@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -17,17 +18,36 @@ class Network(Protocol):
         select: Tensor | None = None,
         t: Tensor | None = None,
     ) -> Tensor:
-        """tokens (B, L) -> logits (N, V) at the N places where `select` (B, L) is True. Only SEDD gives t (B,)."""
+        """tokens (B, L) -> logits (N, V) at the N positions where `select` (B, L) is True. Only SEDD gives t (B,)."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of given tokens (at least one), then scored tokens, then padding."""
+    """Sequences of given tokens, if any, then scored tokens, then padding."""
 
     x0: Tensor  # (B, L) clean ids
     scored: Tensor  # (B, L) True at the tokens to learn
     mask_id: int
     end_id: int
+
+    @classmethod
+    def of(cls, ids: Tensor, mask_id: int, lengths: Tensor | None = None) -> "Batch":
+        """Every token of ids (B, L) is scored, or each sequence's first `lengths` (B,).
+
+        SEDD and the joint loss take the id before the mask for the end token, and the last of the vocabulary.
+        """
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
+            raise ValueError("ids must be a tensor of token ids, of shape (B, L)")
+        scored = torch.ones_like(ids, dtype=torch.bool)
+        if lengths is not None:
+            scored = torch.arange(ids.shape[1], device=ids.device) < lengths.to(ids.device)[:, None]
+        if (ids[scored] == mask_id).any():
+            raise ValueError(f"clean text cannot hold the mask, but the id {mask_id} occurs in it")
+        return cls(ids.long(), scored, mask_id, end_id=mask_id - 1)
+
+    def with_first_token_given(self) -> "Batch":
+        """For a causal model, which has nothing to predict that token from."""
+        return replace(self, scored=F.pad(self.scored[:, 1:], (1, 0)))
 
     @property
     def present(self) -> Tensor:
@@ -45,4 +65,4 @@ class Batch:
 
 
 # Noise is drawn on the CPU, so that a seed means the same on every device.
-Objective = Callable[[Network, Batch, torch.Generator], Tensor]
+Loss = Callable[[Network, Batch, torch.Generator], Tensor]

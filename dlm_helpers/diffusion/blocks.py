@@ -12,7 +12,8 @@ from .objectives import mask_k_of_n, token_losses
 def block_attention(length: int, block_size: int, device: torch.device | str = "cpu") -> Tensor:
     """(2L, 2L): who sees whom, when a noisy copy of a text follows a clean one. Rows look at columns."""
     block = torch.arange(length, device=device) // block_size
-    own, earlier = block[:, None] == block, block[:, None] > block
+    own = block[:, None] == block
+    earlier = block[:, None] > block
     from_clean = torch.cat([own | earlier, torch.zeros_like(own)], 1)
     from_noisy = torch.cat([earlier, own], 1)
     return torch.cat([from_clean, from_noisy])
@@ -29,7 +30,8 @@ def mask_blocks(batch: Batch, t: Tensor, block_size: int, generator: torch.Gener
 
 def block_nats(network: Network, batch: Batch, masked: Tensor, weight: Tensor, block_size: int) -> Tensor:
     """(B,): the weighted cross-entropy of every noisy block, given the clean blocks before it, in one pass."""
-    x0, L = batch.x0, batch.x0.shape[1]
+    x0 = batch.x0
+    L = batch.x0.shape[1]
     sees = block_attention(L, block_size, x0.device)[None, None]
     if not (present := batch.present).all():
         sees = sees & (present.repeat(1, 2)[:, None, None, :] | torch.eye(2 * L, dtype=torch.bool, device=x0.device))

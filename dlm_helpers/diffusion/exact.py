@@ -69,7 +69,9 @@ class ExactModel(ABC):
                 text[start : start + len(new)] = torch.tensor(new, dtype=torch.long)
             ends = torch.tensor([start + len(new) for new, start in zip(tokens, starts, strict=True)])[:, None]
             at = ends - keep + torch.arange(keep)  # (B, keep)
-            asked, seen = torch.where(at < ends - noisy, at + 1, at), torch.where(at < ends - noisy, at + 1, ends)
+            clean = at < ends - noisy
+            asked = torch.where(clean, at + 1, at)
+            seen = torch.where(clean, at + 1, ends)
             canvases = texts[:, None, : self.context].where(torch.arange(self.context) < seen[..., None], -1)
             logits = self.denoise(canvases.flatten(0, 1))
             return logits[torch.arange(rows * keep), asked.flatten().clamp(0, self.context - 1)].view(rows, keep, -1)
@@ -91,7 +93,8 @@ class Language(ExactModel):
         texts = torch.as_tensor(texts, device="cpu")
         if texts.ndim != 2 or not texts.numel() or texts.is_floating_point() or texts.min() < 0:
             raise ValueError("the texts must be one or more rows of token ids")
-        self.context, self.vocab_size = texts.shape[1], int(texts.max()) + 1 if vocab_size is None else vocab_size
+        self.context = texts.shape[1]
+        self.vocab_size = int(texts.max()) + 1 if vocab_size is None else vocab_size
         if texts.max() >= self.vocab_size:
             raise ValueError(f"the id {int(texts.max())} does not fit a vocabulary of {self.vocab_size}")
         shares = require_weights("weights", torch.ones(len(texts)) if weights is None else weights, (len(texts),))
@@ -126,7 +129,8 @@ class MarkovChain(ExactModel):
     def __init__(self, initial: Tensor, transition: Tensor, length: int) -> None:
         if length < 1:
             raise ValueError(f"length must be at least 1, not {length}")
-        self.context, self.vocab_size = length, len(initial)
+        self.context = length
+        self.vocab_size = len(initial)
         self.initial = require_weights("initial", initial, (self.vocab_size,))
         self.transition = require_weights("transition", transition, (self.vocab_size, self.vocab_size))
 
@@ -149,7 +153,8 @@ class MarkovChain(ExactModel):
     def posterior(self, evidence: Tensor) -> Tensor:
         """Forward-backward: at each position, multiply what the left says, what is seen, and what the right says."""
         seen = evidence.unbind(1)
-        from_left, from_right = [self.initial.expand_as(seen[0])], [torch.ones_like(seen[0])]
+        from_left = [self.initial.expand_as(seen[0])]
+        from_right = [torch.ones_like(seen[0])]
         for earlier, later in zip(seen[:-1], seen[:0:-1], strict=True):
             from_left.append(normalized((from_left[-1] * earlier) @ self.transition))
             from_right.append(normalized((from_right[-1] * later) @ self.transition.T))

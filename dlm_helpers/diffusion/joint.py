@@ -17,7 +17,8 @@ def joint_attention(length: int, starts: Tensor, sizes: Tensor, block_size: int)
     B, N = starts.shape
     clean = torch.arange(length, device=starts.device)
     noisy = torch.arange(N * block_size, device=starts.device)
-    block, offset = noisy // block_size, noisy % block_size
+    block = noisy // block_size
+    offset = noisy % block_size
     sees = torch.zeros(B, length + len(noisy), length + len(noisy), dtype=torch.bool, device=starts.device)
     sees[:, :length, :length] = clean[:, None] >= clean
     sees[:, length:, :length] = clean < starts[:, block, None]
@@ -31,9 +32,11 @@ def draw_blocks(batch: Batch, count: int, block_size: int, generator: torch.Gene
     The mix follows what decoding meets: often the very start of the answer, usually a fully masked block, and
     sometimes a shorter one.
     """
-    B, device = len(batch.x0), batch.x0.device
+    B = len(batch.x0)
+    device = batch.x0.device
     where, shorten, size, whole, rate = torch.rand(5, B, count, generator=generator).to(device)
-    first, span = batch.scored.int().argmax(1, keepdim=True), batch.scored.sum(1, keepdim=True)
+    first = batch.scored.int().argmax(1, keepdim=True)
+    span = batch.scored.sum(1, keepdim=True)
     lead = block_size // 2
     spread = (torch.arange(count, device=device) + where) / count
     starts = first + ((spread * (span + lead)).long() - lead).clamp_min(0)
@@ -60,22 +63,25 @@ def joint_loss(
     """
     if shifted and wrong_tokens:
         raise ValueError("a shifted model does not predict a token where it reads it, so it cannot learn to edit")
-    x0, (B, L) = batch.x0, batch.x0.shape
+    batch = batch.with_first_token_given()
+    x0 = batch.x0
+    (B, L) = batch.x0.shape
     starts, sizes, masked = draw_blocks(batch, blocks, block_size, generator)
     offsets = torch.arange(block_size, device=x0.device)
-    positions, masked, in_block = (
-        rearrange(part, "b n k -> b (n k)")
-        for part in (starts[..., None] + offsets, masked, offsets < sizes[..., None])
-    )
+    positions = rearrange(starts[..., None] + offsets, "b n k -> b (n k)")
+    masked = rearrange(masked, "b n k -> b (n k)")
+    in_block = rearrange(offsets < sizes[..., None], "b n k -> b (n k)")
     last = (batch.present.sum(1, keepdim=True) - 1).clamp_min(0)
     targets = x0.gather(1, positions.minimum(last))  # a finished text repeats its end token
     known = ((positions <= last) | (targets == batch.end_id)) & (last > 0)
-    xt, live = targets.masked_fill(masked | ~known, batch.mask_id), known & in_block
+    xt = targets.masked_fill(masked | ~known, batch.mask_id)
+    live = known & in_block
     sees = joint_attention(L, starts, sizes, block_size)
     all_positions = torch.cat([repeat(torch.arange(L, device=x0.device), "l -> b l", b=B), positions], 1)
 
     def predict(rows: slice, asked: Tensor) -> Tensor:
-        tokens, select = torch.cat([x0, xt], 1), torch.nn.functional.pad(asked, (L, 0))
+        tokens = torch.cat([x0, xt], 1)
+        select = torch.nn.functional.pad(asked, (L, 0))
         return network(tokens[rows], sees[rows], all_positions[rows], select)
 
     if wrong_tokens:
@@ -88,7 +94,8 @@ def joint_loss(
     logits = network(torch.cat([x0, xt], 1), sees, all_positions, select)
     losses = token_losses(logits, torch.cat([x0.roll(-1, 1), targets], 1)[select], batch.mask_id)
     noisy = select.nonzero()[:, 1] >= L
-    next_token, denoising = ((losses * part).sum() / part.sum().clamp_min(1) for part in (~noisy, noisy))
+    next_token = (losses * ~noisy).sum() / (~noisy).sum().clamp_min(1)
+    denoising = (losses * noisy).sum() / noisy.sum().clamp_min(1)
     return next_token + diffusion_weight * denoising
 
 
@@ -108,18 +115,25 @@ def joint_bound(
     network: Network, batch: Batch, generator: torch.Generator, block_size: int, draws: int = 1, shifted: bool = False
 ) -> Tensor:
     """(B,): the bound of the diffusion mode, whose blocks tile the scored tokens. A finished text repeats its end."""
-    x0, (B, L), device = batch.x0, batch.x0.shape, batch.x0.device
-    first, span = batch.scored.int().argmax(1, keepdim=True), batch.scored.sum(1, keepdim=True)
-    starts, last = first + torch.arange(0, int(span.max()), block_size, device=device), first + span - 1
-    places = starts[..., None] + torch.arange(block_size, device=device)
-    targets = x0.gather(1, places.flatten(1).minimum(last))
-    live = (starts <= last)[..., None] & ((places <= last[..., None]) | (targets.view_as(places) == batch.end_id))
+    batch = batch.with_first_token_given()
+    x0 = batch.x0
+    (B, L) = batch.x0.shape
+    device = batch.x0.device
+    first = batch.scored.int().argmax(1, keepdim=True)
+    span = batch.scored.sum(1, keepdim=True)
+    starts = first + torch.arange(0, int(span.max()), block_size, device=device)
+    last = first + span - 1
+    tiles = starts[..., None] + torch.arange(block_size, device=device)
+    targets = x0.gather(1, tiles.flatten(1).minimum(last))
+    live = (starts <= last)[..., None] & ((tiles <= last[..., None]) | (targets.view_as(tiles) == batch.end_id))
     sees = joint_attention(L, starts, live.sum(-1).clamp_min(1), block_size)
-    positions = torch.cat([torch.arange(L, device=device).expand(B, -1), places.flatten(1)], 1)
-    offsets, total = torch.rand(starts.shape, generator=generator), torch.zeros(B, device=device)
+    positions = torch.cat([torch.arange(L, device=device).expand(B, -1), tiles.flatten(1)], 1)
+    offsets = torch.rand(starts.shape, generator=generator)
+    total = torch.zeros(B, device=device)
     for draw in range(draws):
         masked, weight = mask_k_of_n(live, (draw + offsets) / draws, torch.rand(live.shape, generator=generator))
-        masked, weight = masked.flatten(1), weight.repeat_interleave(block_size, 1)
+        masked = masked.flatten(1)
+        weight = weight.repeat_interleave(block_size, 1)
         tokens = torch.cat([x0, targets.masked_fill(masked, batch.mask_id)], 1)
         if shifted:
             logits = shifted_logits(network, tokens, sees, positions, masked, starts)

@@ -10,6 +10,7 @@ from .schedules import times_for_draws
 
 def ar_nll(network: Network, batch: Batch) -> Tensor:
     """(B,): -log p(scored tokens | given tokens), by the chain rule."""
+    batch = batch.with_first_token_given()
     logits = network(batch.x0, "causal", select=batch.scored.roll(-1, 1))
     losses = token_losses(logits, batch.x0[batch.scored], batch.mask_id)
     return losses.new_zeros(batch.x0.shape).masked_scatter(batch.scored, losses).sum(1)

@@ -18,6 +18,7 @@ def token_losses(logits: Tensor, targets: Tensor, mask_id: int) -> Tensor:
 
 def ar_loss(network: Network, batch: Batch, generator: torch.Generator | None = None) -> Tensor:
     """The mean of -log p(x0[i] | x0[:i])."""
+    batch = batch.with_first_token_given()
     logits = network(batch.x0, "causal", select=batch.scored.roll(-1, 1))
     return token_losses(logits, batch.x0[batch.scored], batch.mask_id).sum() / batch.scored.sum().clamp_min(1)
 

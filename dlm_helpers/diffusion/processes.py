@@ -64,7 +64,8 @@ class NoiseProcess:
         if (belief < 0).any():
             raise ValueError("a belief is made of probabilities, not of logits: take their softmax")
         belief = F.pad(belief.double(), (0, len(self.prior) - belief.shape[-1]))
-        evidence, kept = self.likelihood(xt, 0, t), self.kept(0, s)
+        evidence = self.likelihood(xt, 0, t)
+        kept = self.kept(0, s)
         weights = torch.where(evidence > 0, belief / evidence, 0.0)
         joint = self.likelihood(xt, s, t) * (kept * weights + (1 - kept) * weights.sum(-1, keepdim=True) * self.prior)
         return joint / joint.sum(-1, keepdim=True).clamp_min(1e-300)
@@ -99,7 +100,8 @@ def d3pm_bound(
         raise ValueError(f"steps must be at least 1, not {steps}")
     terms = []
     for step in range(steps):
-        s, t = step / steps, (step + 1) / steps
+        s = step / steps
+        t = (step + 1) / steps
         xt = noise.corrupt(x0, t, generator)
         q = noise.posterior(xt, F.one_hot(x0, len(noise.prior)), s, t)
         p = noise.posterior(xt, denoise(xt, t).cpu().double().softmax(-1), s, t)

@@ -74,20 +74,22 @@ def score_entropy(log_s: Tensor, xt: Tensor, x0: Tensor, kept: Tensor, noise: Sc
 
 def sedd_nats(network: Network, batch: Batch, t: Tensor, kind: str, schedule: Schedule, rng: torch.Generator) -> Tensor:
     """(B,): one draw of the bound at the times t (B,): the score entropy at the noise's rate, and the prior's term."""
-    noise, x0 = ScoreNoise(kind, batch.end_id + 1, batch.mask_id), batch.x0
+    noise = ScoreNoise(kind, batch.end_id + 1, batch.mask_id)
+    x0 = batch.x0
     value, slope = value_and_slope(schedule, t)
     kept = (LEAST_KEPT + (1 - LEAST_KEPT) * value).clamp_max(MOST_KEPT)
-    kept, rate = (part.float().to(x0.device) for part in (kept, -(1 - LEAST_KEPT) * slope / kept))
+    rate = (-(1 - LEAST_KEPT) * slope / kept).float().to(x0.device)
+    kept = kept.float().to(x0.device)
 
     xt = noise.corrupt(batch, kept, rng)
     inflow = rate[:, None] * noise.prior(xt) * batch.scored  # the rate of jumps into xt, from any other token
-    live, kept_at = inflow > 0, kept[:, None].expand_as(xt)
+    live = inflow > 0
+    kept_at = kept[:, None].expand_as(xt)
     outputs = network(xt, batch.full_attention, select=live, t=1 - kept)
     log_s = noise.log_scores(outputs, xt[live], kept_at[live])
     entropy = score_entropy(log_s, xt[live], x0[live], kept_at[live], noise)
-    return (inflow * torch.zeros_like(inflow).masked_scatter(live, entropy)).sum(1) + batch.scored.sum(
-        1
-    ) * noise.prior_term()
+    integrand = inflow * torch.zeros_like(inflow).masked_scatter(live, entropy)
+    return integrand.sum(1) + batch.scored.sum(1) * noise.prior_term()
 
 
 def sedd_loss(

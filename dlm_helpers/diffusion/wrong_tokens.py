@@ -18,9 +18,9 @@ def fill_in_guesses(logits: Tensor, xt: Tensor, masked: Tensor, block_size: int,
     p = logits.softmax(-1, dtype=torch.float32)
     draws = torch.rand(len(p), 1, generator=generator).to(p.device)
     guesses = xt.masked_scatter(masked, (p.cumsum(-1) < draws).sum(-1).clamp_max(p.shape[-1] - 1))
-    sureness = p.new_zeros(xt.shape).masked_scatter(masked, p.amax(-1)).view(-1, block_size)
-    share = 1.25 * torch.rand(len(sureness), 1, generator=generator).to(p.device)  # a fifth are filled completely
-    chosen = sureness.argsort(1, True).argsort(1) < share * masked.view(-1, block_size).sum(1, keepdim=True)
+    confidence = p.new_zeros(xt.shape).masked_scatter(masked, p.amax(-1)).view(-1, block_size)
+    share = 1.25 * torch.rand(len(confidence), 1, generator=generator).to(p.device)  # a fifth are filled completely
+    chosen = confidence.argsort(1, True).argsort(1) < share * masked.view(-1, block_size).sum(1, keepdim=True)
     return torch.where(chosen.view_as(xt), guesses, xt)
 
 
@@ -38,7 +38,9 @@ def add_wrong_tokens(
     A random error is a token from elsewhere in the batch. Up to the share `most` of a row's visible tokens get one.
     `predict(rows, masked)` gives the logits (N, V) at those rows' masks.
     """
-    own, masked, pool = slice(round(len(xt) * OWN_GUESS_ROWS)), xt == batch.mask_id, batch.x0[batch.scored]
+    own = slice(round(len(xt) * OWN_GUESS_ROWS))
+    masked = xt == batch.mask_id
+    pool = batch.x0[batch.scored]
     if not len(pool):
         return xt
     rate = most * torch.rand(len(xt), 1, generator=generator) ** 2

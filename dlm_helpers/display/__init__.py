@@ -4,6 +4,7 @@ from .animation import Animation, animate, animate_race, filmstrip
 from .output import listing, table
 from .pages import play, screenshot
 from .plots import PALETTE, plot_passes, plot_speeds, use_style
+from .reports import plot_comparison
 
 __all__ = [
     "PALETTE",
@@ -13,6 +14,7 @@ __all__ = [
     "filmstrip",
     "listing",
     "play",
+    "plot_comparison",
     "plot_passes",
     "plot_speeds",
     "screenshot",

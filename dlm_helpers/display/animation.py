@@ -9,11 +9,13 @@ from typing import Any
 
 from PIL import Image
 
-from ..generation import Generation
+from ..model.generation import Generation
 from .canvas import cells_after, count_lines, draw_panel, tile, with_header
 from .plots import colour_of
 
-FRAME_MS, HOLD_MS, MOST_FRAMES = 50, 2500, 100
+FRAME_MS = 50
+HOLD_MS = 2500
+MOST_FRAMES = 100
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,9 @@ def animate_race(outputs: Mapping[str, Generation], seconds: float = 4.0) -> Ani
             passes = bisect_right([draft.seconds for draft in out.drafts], now)
             if (label, passes) not in drawn:
                 drawn[label, passes] = draw_panel(cells_after(out, passes), columns, lines)
-            state = f"done in {passes} pass{'es' * (passes != 1)}" if passes == out.passes else f"pass {passes}"
+            state = (
+                f"done in {passes} {'pass' if passes == 1 else 'passes'}" if passes == out.passes else f"pass {passes}"
+            )
             status = f"{state}, {1000 * min(now, out.seconds):.1f} ms"
             panels.append(with_header(drawn[label, passes], label, status, colour_of(label)))
         return tile(panels, across=2)

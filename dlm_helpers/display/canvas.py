@@ -8,11 +8,16 @@ from pathlib import Path
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
-from ..generation import Generation
+from ..model.generation import Generation
 from ..text import Tokenizer
 
-CHARACTER, LINE, MARGIN, HEADER = 9, 21, 12, 34  # pixels
-INK, FAINT = "#1B1B1B", "#666666"
+# Sizes in pixels.
+CHARACTER = 9
+LINE = 21
+MARGIN = 12
+HEADER = 34
+INK = "#1B1B1B"
+FAINT = "#666666"
 FILLS = {
     "open": "#E6E6E6",
     "new": "#B5DCF5",
@@ -35,7 +40,8 @@ def font(bold: bool = False) -> ImageFont.FreeTypeFont:
 
 def pieces(tokens: list[int], tokenizer: Tokenizer) -> list[str]:
     """Each token's text. A character that spans tokens goes to the last of them."""
-    texts, start = [], 0
+    texts = []
+    start = 0
     for end in range(1, len(tokens) + 1):
         text = tokenizer.decode_after(tokens[:start], tokens[start:end])
         unfinished = text.endswith("\ufffd") and end - start < 4 and end < len(tokens)
@@ -46,7 +52,8 @@ def pieces(tokens: list[int], tokenizer: Tokenizer) -> list[str]:
 
 def cells_after(out: Generation, passes: int) -> list[Cell]:
     """The answer after some passes. An open position is drawn at the size of the token that will fill it."""
-    tokenizer, count = out.tokenizer, len(out.tokens)
+    tokenizer = out.tokenizer
+    count = len(out.tokens)
 
     def known(after: int) -> list[int]:
         tokens = [*out.tokens[: out.drafts[after - 1].settled], *out.drafts[after - 1].pending] if after > 0 else []
@@ -55,7 +62,8 @@ def cells_after(out: Generation, passes: int) -> list[Cell]:
     def verified_until(after: int) -> int:
         return out.drafts[after - 1].settled if after > 0 and out.drafts[after - 1].unverified else count
 
-    cells, rejected = [], False
+    cells = []
+    rejected = False
     for at, (text, now, before) in enumerate(
         zip(pieces(out.tokens, tokenizer), known(passes), known(passes - 1), strict=True)
     ):
@@ -79,12 +87,15 @@ def lay_out(cells: list[Cell], columns: int) -> Iterator[tuple[int, int, str, st
     for text, kind in cells:
         for index, part in enumerate(text.expandtabs(4).split("\n")):
             if index:
-                line, column = line + 1, 0
+                line = line + 1
+                column = 0
             part = "".join(character if character.isprintable() else "\ufffd" for character in part)
             while part:
                 if column >= columns:
-                    line, column = line + 1, 0
-                run, part = part[: columns - column], part[columns - column :]
+                    line = line + 1
+                    column = 0
+                run = part[: columns - column]
+                part = part[columns - column :]
                 yield line, column, run, kind
                 column += len(run)
 
@@ -98,7 +109,8 @@ def draw_panel(cells: list[Cell], columns: int, lines: int) -> Image.Image:
     image = Image.new("RGB", (columns * CHARACTER + 2 * MARGIN, HEADER + lines * LINE + MARGIN), "white")
     draw = ImageDraw.Draw(image)
     for line, column, text, kind in lay_out(cells, columns):
-        x, y = MARGIN + column * CHARACTER, HEADER + line * LINE
+        x = MARGIN + column * CHARACTER
+        y = HEADER + line * LINE
         if FILLS[kind] and text.strip():
             indent = (len(text) - len(text.lstrip())) * CHARACTER
             draw.rectangle((x + indent, y + 1, x + len(text) * CHARACTER - 2, y + LINE - 3), FILLS[kind])

@@ -8,7 +8,7 @@ from typing import Any
 
 from IPython.display import HTML, Markdown
 
-from ..measure.tables import describe_row
+from ..measure.cells import describe_row
 
 
 def listing(*functions: Callable[..., Any]) -> Markdown:
@@ -20,7 +20,7 @@ def listing(*functions: Callable[..., Any]) -> Markdown:
 
 def table(rows: Mapping[str, Mapping[str, Any]]) -> HTML:
     """Rows by label: those of `speed_table` and `sample_quality`, or any cells of your own. Cells are shown as text."""
-    described = {label: describe_row(dict(row)) or row for label, row in rows.items()}
+    described = {label: describe_row(row, others=True) for label, row in rows.items()}
     columns = list(dict.fromkeys(column for row in described.values() for column in row))
 
     def cells(tag: str, texts: list[Any]) -> str:

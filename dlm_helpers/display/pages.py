@@ -4,13 +4,14 @@ import html
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 from urllib.parse import unquote
 
 from IPython.display import HTML
 from PIL import Image
+
+from ..common.processes import run_child
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome", "microsoft-edge")
 QUIET_FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
@@ -49,7 +50,7 @@ def run_browser(document: str, folder: Path, milliseconds: int, *flags: str) -> 
     if (browser := find_browser()) is None:
         raise FileNotFoundError("there is no Chromium, Chrome or Edge on the PATH; set DLM_BROWSER to one")
     (file := folder / "page.html").write_text(document, encoding="utf-8")
-    as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)  # it will not start otherwise
+    as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []  # it will not start otherwise
     own = [
         f"--user-data-dir={folder / 'profile'}",
         f"--virtual-time-budget={milliseconds}",
@@ -57,12 +58,12 @@ def run_browser(document: str, folder: Path, milliseconds: int, *flags: str) -> 
         file.resolve().as_uri(),
     ]
     try:
-        done = subprocess.run([browser, *QUIET_FLAGS, *as_root, *own], capture_output=True, timeout=60)
-    except subprocess.TimeoutExpired:
+        done = run_child([browser, *QUIET_FLAGS, *as_root, *own], seconds=60)
+    except TimeoutError:
         raise TimeoutError("the page kept the browser busy for a minute") from None
     if done.returncode:
-        raise ChildProcessError(f"the browser failed: {done.stderr.decode(errors='replace')[-300:]}")
-    return done.stdout.decode(errors="replace")
+        raise ChildProcessError(f"the browser failed: {done.stderr[-300:]}")
+    return done.stdout
 
 
 def page_fault(page: str, milliseconds: int = 2000) -> str | None:
@@ -83,7 +84,8 @@ def screenshot(*pages: str, width: int = 440, height: int = 470, milliseconds: i
     """The pages side by side, after they have run for a while. With no browser, it is a `FileNotFoundError`."""
     document = '<body style="margin:0;white-space:nowrap">' + "".join(sandboxed(page, width, height) for page in pages)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        file, size = Path(folder, "page.png"), f"--window-size={width * len(pages)},{height + 200}"
+        file = Path(folder, "page.png")
+        size = f"--window-size={width * len(pages)},{height + 200}"
         run_browser(document, Path(folder), milliseconds, f"--screenshot={file}", size, SAME_CLOCK)
         with Image.open(file) as picture:
             return picture.convert("RGB").crop((0, 0, width * len(pages), height))

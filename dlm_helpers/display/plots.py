@@ -8,7 +8,7 @@ from cycler import cycler
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..generation import Generation
+from ..model.generation import Generation
 
 # From Okabe and Ito's palette for colour-blind readers.
 PALETTE = {

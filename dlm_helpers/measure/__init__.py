@@ -1,17 +1,22 @@
 """Quality and speed, measured so as to survive a sceptic."""
 
+from .comparison import compare
 from .exact import RuleScore, score_rule
 from .intervals import mean_interval, wilson_interval
+from .lineup import Contestant, line_up
 from .prompts import continuations
 from .quality import accuracy, sample_quality
 from .race import race, speed_table
 from .rows import gather
 
 __all__ = [
+    "Contestant",
     "RuleScore",
     "accuracy",
+    "compare",
     "continuations",
     "gather",
+    "line_up",
     "mean_interval",
     "race",
     "sample_quality",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..decoding.loop import require_count
+from ..decoding.checks import require_count
 from ..decoding.rules import Rule, picks_of
 from ..diffusion import ExactModel
 
@@ -36,7 +36,8 @@ def chance_of_writing(
     log_chance, passes = torch.zeros(2, len(texts), dtype=torch.float64)
     while (xt == model.mask_id).any():
         drafts, draft_of = xt.unique(dim=0, return_inverse=True)  # texts that look alike so far share a decision
-        log_p, masked = model.denoise(drafts), drafts == model.mask_id
+        log_p = model.denoise(drafts)
+        masked = drafts == model.mask_id
         picked = picks_in_block(rule, log_p, masked, generator)
         log_chance += log_p[draft_of[:, None], torch.arange(model.context), texts].where(picked[draft_of], 0.0).sum(1)
         passes += masked.any(1)[draft_of]
@@ -55,7 +56,8 @@ def score_rule(rule: Rule, model: ExactModel, draws: int = 16, seed: int = 0) ->
         raise ValueError(f"expected an exact model, such as a Language or a MarkovChain, not {type(model).__name__}")
     if getattr(rule, "keeps_state", False):
         raise ValueError("this rule keeps state between passes, so it cannot be scored by enumeration")
-    language, generator = model.language(), torch.Generator().manual_seed(seed)
+    language = model.language()
+    generator = torch.Generator().manual_seed(seed)
     untouched = torch.cat([generator.get_state(), torch.get_rng_state()])
     runs = [chance_of_writing(language.texts, model, rule, generator)]
     exact = torch.equal(untouched, torch.cat([generator.get_state(), torch.get_rng_state()]))

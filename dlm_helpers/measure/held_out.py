@@ -5,68 +5,88 @@ import lzma
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
-from ..diffusion.joint import joint_bound
 from ..model import Model
-from ..records.columns import Pair
+from ..records.rows import Pair
 from ..records.splits import SplitData
+from ..records.task import SPLITS
 from ..training.data import Rows, batches_of, generator_for, windows
 from ..training.pairs import answer_batch
-from ..training.scoring import row_nats
 from .intervals import Interval, ratio_interval
 
 T = TypeVar("T")
-MOST_PAIRS, MOST_PIECES, PIECE = 1000, 64, 2048  # a piece of text is in characters
-NEW_TOKENS, DRAWS = 96, 4
+Turns = tuple[tuple[str, str], ...]
+MOST_PAIRS = 1000
+MOST_PIECES = 64
+PIECE = 2048  # characters
+NEW_TOKENS = 96
+DRAWS = 4
 
 
-def offer(sample: list[T], item: T, seen: int, size: int, rng: random.Random) -> None:
-    """Reservoir sampling: `sample` stays a uniform draw of `size` from the `seen` items so far."""
+def offer(sample: list[T], item: T, seen: int, size: int, rng: random.Random) -> bool:
+    """Reservoir sampling: `sample` stays a uniform draw of `size` from the `seen` items so far. True if it is taken."""
     if len(sample) < size:
         sample.append(item)
     elif (at := rng.randrange(seen)) < size:
         sample[at] = item
+    else:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    pairs: list[Pair]  # a random sample of the test split,
+    pairs: list[Pair]  # a random sample of the test split, with each prompt once,
     texts: list[str]  # which has one of these two kinds
     commonest_answer: str = ""  # in a sample of the training split
-    repeats: int = 0  # of a test prompt, which would narrow the intervals falsely
+    repeats: int = 0  # of a test prompt, which are further references and not further cases
     validation: "HeldOut | None" = None  # the same sample of that split, to tune on
+    references: dict[Turns, list[str]] = field(default_factory=dict)  # every answer that a held-out prompt has
+    answers_are_labels: bool = False  # whether training has only a few different ones
 
     @classmethod
-    def of(cls, data: SplitData, seed: int) -> "HeldOut":
-        rng, seen, asked = random.Random(seed), Counter[str](), Counter[int]()
-        samples: dict[str, list[Any]] = {"train": [], "validation": [], "test": []}
+    def of(cls, data: SplitData, seed: int, count: int = 0) -> "HeldOut":
+        """It holds `count` pairs, if that is more than usual and there are so many."""
+        rng = random.Random(seed)
+        size = max(count, MOST_PAIRS) if data.pairs else MOST_PIECES
+        seen = Counter[str]()
+        repeats = Counter[str]()
+        asked: set[tuple[str, int]] = set()
+        samples: dict[str, list[Any]] = {split: [] for split in SPLITS}
+        references: dict[Turns, list[str]] = {}
         for split, item in data:
-            if split == "test" and isinstance(item, Pair):
-                asked[key := hash(item.turns)] += 1
-                if asked[key] > 1:
+            parts: list[Any] = [item]
+            if not isinstance(item, Pair):
+                parts = [item[0][at : at + PIECE] for at in range(0, len(item[0]), PIECE)]
+            elif split != "train":
+                if (key := (split, hash(item.turns))) in asked:
+                    repeats[split] += 1
+                    if item.turns in references and item.answer not in references[item.turns]:
+                        references[item.turns].append(item.answer)
                     continue
-            parts = (
-                [item] if isinstance(item, Pair) else [item[0][at : at + PIECE] for at in range(0, len(item[0]), PIECE)]
-            )
+                asked.add(key)
             for part in parts:
                 seen[split] += 1
-                offer(samples[split], part, seen[split], MOST_PAIRS if data.pairs else MOST_PIECES, rng)
+                if offer(samples[split], part, seen[split], size, rng) and data.pairs and split != "train":
+                    references[part.turns] = [part.answer]
+
         data.require("test", len(test := samples["test"]))
         rng.shuffle(test)
         if not data.pairs:
             return cls([], test, validation=cls([], samples["validation"]))
         answers = Counter(pair.answer for pair in samples["train"])
         commonest = max(answers, key=answers.__getitem__, default="")
-        return cls(test, [], commonest, asked.total() - len(asked), cls(samples["validation"], []))
+        are_labels = len(answers) <= answers.total() / 5
+        return cls(test, [], commonest, repeats["test"], cls(samples["validation"], []), references, are_labels)
 
     def text_prompts(self, model: Model, count: int) -> list[str]:
         """The openings of windows of the text. A short text gives fewer than `count`."""
-        tokenizer, length = model.tokenizer, min(56, model.network.config.context // 3)
+        tokenizer = model.tokenizer
+        length = min(56, model.network.config.context // 3)
         encoded = map(tokenizer.encode, self.texts)
         openings = [ids[at : at + length] for ids in encoded for at in range(0, len(ids), length)]
         return [tokenizer.decode(ids) for ids in random.Random(0).sample(openings, min(count, len(openings)))]
@@ -78,7 +98,7 @@ class HeldOut:
 
 
 def pair_row(model: Model, pair: Pair) -> tuple[list[int], list[int]]:
-    return model.encode_prompt(pair.prompt), [*model.tokenizer.encode(pair.answer), model.tokenizer.end_id]
+    return model.encode_prompt(pair.prompt), model.tokenizer.encode_answer(pair.messages)
 
 
 def text_rows(model: Model, texts: list[str]) -> Rows:
@@ -89,12 +109,13 @@ def text_rows(model: Model, texts: list[str]) -> Rows:
 @torch.no_grad()
 def held_out_bits(model: Model, rows: Rows, as_diffusion: bool) -> Interval:
     """Bits for each scored byte: exact in the AR mode, and otherwise a bound."""
-    recipe, tokenizer, generator = model.recipe, model.tokenizer, generator_for("held out")
-    nats = partial(row_nats, recipe=recipe)
-    if as_diffusion and recipe.objective == "joint":
-        nats = partial(joint_bound, block_size=recipe.block_size, shifted=recipe.shifted)
+    recipe = model.recipe
+    tokenizer = model.tokenizer
+    generator = generator_for("held out")
+    method = recipe.method
+    nats = recipe.with_settings(method.diffusion_bound if as_diffusion and method.diffusion_bound else method.bound)
     batches = batches_of(rows, tokenizer)
     if budget := not recipe.causal and model.training.get("data", {}).get("longest_answer"):
         batches = [answer_batch([row], recipe, tokenizer, budget) for row in rows]
-    each = torch.cat([nats(model.network, batch=b.to(model.device), generator=generator, draws=DRAWS) for b in batches])
+    each = torch.cat([nats(model.network, b.to(model.device), generator, draws=DRAWS) for b in batches])
     return ratio_interval((each / math.log(2)).tolist(), [tokenizer.count_bytes(scored) for _, scored in rows])

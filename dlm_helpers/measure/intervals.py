@@ -33,12 +33,14 @@ def mean_interval(values: Sequence[float]) -> Interval:
     """For a mean, by Student's t. For three values, it is more than twice as wide as the normal approximation."""
     if len(values) < 2:
         raise ValueError(f"an interval needs at least 2 values, not {len(values)}")
-    mean, half = statistics.fmean(values), t_quantile(len(values) - 1) * statistics.stdev(values) / len(values) ** 0.5
+    mean = statistics.fmean(values)
+    half = t_quantile(len(values) - 1) * statistics.stdev(values) / len(values) ** 0.5
     return mean, mean - half, mean + half
 
 
 def ratio_interval(tops: Sequence[float], bottoms: Sequence[float]) -> Interval:
     """For a ratio of two sums over the same cases, by the delta method. One case gives no width."""
-    ratio, scale = sum(tops) / sum(bottoms), statistics.fmean(bottoms)
+    ratio = sum(tops) / sum(bottoms)
+    scale = statistics.fmean(bottoms)
     linearized = [ratio + (top - ratio * bottom) / scale for top, bottom in zip(tops, bottoms, strict=True)]
     return mean_interval(linearized) if len(linearized) > 1 else (ratio, ratio, ratio)

@@ -1,19 +1,24 @@
-"""Timing decoders against each other at batch 1: warmed up, interleaved, and compared within each round."""
+"""The one race: everything that is timed is warmed up, takes turns, and is compared within each round."""
 
 import random
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
-from ..generation import Generation
+import torch
+
+from ..common.devices import synchronize
+from ..model.generation import Generation
 
 Entry = Callable[..., Generation]  # called as entry(prompt, seed=..., **options), like `Model.generate`
+Key = TypeVar("Key")
 ROUNDS = 5
 
 
 def race(
-    entries: Mapping[str, Entry], prompts: Sequence[str], seed: int = 0, warm_up: int = 3, turn: int = 1, **options: Any
+    entries: Mapping[str, Entry], prompts: Sequence[Any], seed: int = 0, warm_up: int = 3, turn: int = 1, **options: Any
 ) -> dict[str, list[Generation]]:
     """Let the entries take turns at the prompts, so that a noisy machine slows them alike.
 
@@ -24,6 +29,7 @@ def race(
     The first `warm_up` prompts are also run beforehand, untimed. CUDA graphs should warm up on all of them, since each
     shape is captured when it is first met.
     """
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     if not entries or not prompts or turn < 1:
         raise ValueError("a race needs at least one entry, one prompt, and one prompt in a turn")
     for index, prompt in enumerate(prompts[:warm_up]):
@@ -77,3 +83,18 @@ def speed_table(results: Mapping[str, Sequence[Generation]], baseline: str) -> d
             "seconds_to_first_text": statistics.median(map(seconds_to_first_text, outputs)),
         }
     return table
+
+
+@torch.inference_mode()
+def median_seconds(jobs: Mapping[Key, Callable[[], object]], device: torch.device, rounds: int) -> dict[Key, float]:
+    """The jobs take turns. Each turn is an untimed call, which warms the caches, and then a timed one."""
+    seconds: dict[Key, list[float]] = {key: [] for key in jobs}
+    for _ in range(rounds):
+        for key, job in jobs.items():
+            job()
+            synchronize(device)
+            began = time.perf_counter()
+            job()
+            synchronize(device)
+            seconds[key].append(time.perf_counter() - began)
+    return {key: statistics.median(values) for key, values in seconds.items()}

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..common.files import write_atomically
 from ..model import Model
 from ..text.corpus import Corpus
-from ..training.files import write_atomically
 
 ROWS_SUFFIX = "_rows.jsonl"
 
@@ -31,7 +31,8 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 def gather(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows of every notebook run under `folder`, ready for `pandas.DataFrame`. `run` is each one's folder."""
-    root, rows = Path(folder).expanduser(), []
+    root = Path(folder).expanduser()
+    rows = []
     if not (files := sorted(root.rglob(f"*{ROWS_SUFFIX}"))):
         raise FileNotFoundError(f"there is no *{ROWS_SUFFIX} under {root}")
     for path in files:

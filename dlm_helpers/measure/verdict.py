@@ -1,137 +1,125 @@
-"""What a comparison on a user's data comes to, in plain words, and its report."""
+"""What a comparison on a user's data comes to, in plain words."""
 
-import re
-import string
+from collections.abc import Sequence
 from typing import Any
 
-from .contest import NGRAM, TWIN
+from ..training.recipes import CHAT_MODEL
+from .cells import with_range
 from .intervals import ratio_interval
-from .tables import describe_hardware, markdown_table, with_range
+from .lineup import NGRAM, OWN_NGRAM, TWIN
 
-OWN_AR, OWN_NGRAM = "its own AR mode", "its own AR mode + n-gram drafts"
-WITHOUT_DIFFUSION = (TWIN, NGRAM, OWN_AR, OWN_NGRAM)
-TOLERANCE = 0.02  # in accuracy, or as a share of the bits
+TOLERANCE = 0.02  # of accuracy, of chrF's range, of a score's size if that is above 1, or as a share of the bits
 
-Row = dict[str, Any]
+Measured = dict[str, Any]  # one decoder's row of the results
 
 
-def as_good(row: Row, baseline: Row) -> bool:
-    if "accuracy" in row:
-        return bool(row["accuracy"][0] >= baseline["accuracy"][0] - TOLERANCE - 1e-9)
-    return bool(row["bits_per_byte"][0] <= baseline["bits_per_byte"][0] * (1 + TOLERANCE))
+def size_of(measure: str, row: Measured) -> float:
+    return 100.0 if measure == "chrf" else max(1.0, abs(row[measure][0]))
 
 
-def quality(row: Row) -> str:
-    if "accuracy" in row:
-        return f"{row['accuracy'][0]:.0%} right"
-    return f"{'at most ' * row['bound']}{row['bits_per_byte'][0]:.2f} bits per byte"
+def merit(row: Measured, measures: Sequence[str]) -> float:
+    """To rank by. Text has no `measures`, and goes by its bits."""
+    if not measures:
+        return -row["bits_per_byte"][0]
+    return float(sum(row[measure][0] / (100 if measure == "chrf" else 1) for measure in measures))
+
+
+def as_good(row: Measured, bar: Measured, measures: Sequence[str]) -> bool:
+    if not measures:
+        return bool(row["bits_per_byte"][0] <= bar["bits_per_byte"][0] * (1 + TOLERANCE))
+    return all(row[each][0] >= bar[each][0] - TOLERANCE * size_of(each, bar) - 1e-9 for each in measures)
+
+
+def in_words(measure: str, value: float) -> str:
+    return {"accuracy": f"{value:.0%} right", "score": f"a score of {value:.3g}", "chrf": f"chrF {value:.1f}"}[measure]
+
+
+def quality(row: Measured, measures: Sequence[str] = ("accuracy", "score")) -> str:
+    """A row's quality, in a few words."""
+    if found := [in_words(measure, row[measure][0]) for measure in measures if measure in row]:
+        return ", ".join(found)
+    return f"{'at most ' if row['bound'] else ''}{row['bits_per_byte'][0]:.2f} bits per byte"
+
+
+def advice(results: dict[str, Any]) -> str:
+    if results["from_scratch"]:
+        return f'Train for more minutes, or start from a published model, with pretrained="{CHAT_MODEL}" and lora=8.'
+    return "Train for more minutes or on more data, or start from a larger published model."
 
 
 def not_learned(results: dict[str, Any]) -> str | None:
+    """A task is learned if, by some measure, the best decoder is surely above every trivial answer."""
     rows = results["rows"].values()
     who = "Neither model learned" if TWIN in results["rows"] else "The model has not learned"
-    if "constant_accuracy" not in results:
-        best, bar = min(row["bits_per_byte"][0] for row in rows), results["compressed_bits_per_byte"]
+    if not results["measures"]:
+        best = min(row["bits_per_byte"][0] for row in rows)
+        bar = results["compressed_bits_per_byte"]
         found = f"{who} this text: the best takes {best:.2f} bits per byte, and a file compressor {bar:.2f}."
-        return f"{found} Train for longer, or on more text." if best >= bar else None
-    (best, low, _), constant = max(tuple(row["accuracy"]) for row in rows), results["constant_accuracy"]
-    if best >= 0.5 and low > constant:
-        return None
-    return (
-        f"{who} the task, as judged by {results['judged_by']}: the best decoder is {best:.0%} right, and always giving "
-        f"the commonest answer is {constant:.0%} right. If many answers can be right, as in chat, only a checker of "
-        "yours can judge them. Otherwise train for longer or on more data, or train a drafter for a pretrained model."
-    )
+        return f"{found} {advice(results)}" if best >= bar else None
+
+    findings = []
+    for measure in results["measures"]:
+        best, low, _ = max(tuple(row[measure]) for row in rows)
+        trivial = {name: each["chrf" if measure == "chrf" else "score"] for name, each in results["baselines"].items()}
+        name = max(trivial, key=trivial.__getitem__)
+        if low > trivial[name]:
+            return None
+        findings.append(
+            f"the best decoder has {in_words(measure, best)}, and {name} {in_words(measure, trivial[name])}"
+        )
+    return f"{who} the task, as judged by {results['judged_by']}: {'; '.join(findings)}. {advice(results)}"
 
 
-def speed_over(row: Row, other: Row) -> tuple[float, float, float]:
+def speed_over(row: Measured, other: Measured) -> tuple[float, float, float]:
     """In bytes a second, with a 95% interval from the two decoders' times on the same prompts."""
     sooner = ratio_interval(other["seconds"], row["seconds"])
     lengths = row["bytes_per_second"] / other["bytes_per_second"] / sooner[0]
     return sooner[0] * lengths, sooner[1] * lengths, sooner[2] * lengths
 
 
-def choice(rows: dict[str, Row]) -> str:
+def choice(rows: dict[str, Measured], measures: Sequence[str]) -> str:
     """Diffusion wins if it is surely more accurate than every decoder without it, or as good and surely faster.
 
     On open text only its verified drafts count, since a bound on the likelihood does not judge parallel samples.
     """
-    ranked = sorted(
-        rows, key=lambda k: -rows[k]["accuracy"][0] if "accuracy" in rows[k] else rows[k]["bits_per_byte"][0]
-    )
-    best, bar = rows[ranked[0]], rows[next(label for label in ranked if label in WITHOUT_DIFFUSION)]
-    if "accuracy" in bar and best["accuracy"][1] > bar["accuracy"][2]:
-        return f'Use diffusion, for its accuracy: "{ranked[0]}" is {quality(best)}, against {quality(bar)} without it.'
-    good = [label for label, row in rows.items() if as_good(row, bar) and row["bytes_per_second"]]
+
+    def stated(label: str) -> str:
+        return f'"{label}" ({quality(rows[label], measures)})'
+
+    ranked = sorted(rows, key=lambda label: -merit(rows[label], measures))
+    best_rival = next(label for label in ranked if rows[label]["rival"])
+    best = rows[ranked[0]]
+    bar = rows[best_rival]
+    if any(best[measure][1] > bar[measure][2] for measure in measures) and as_good(best, bar, measures):
+        return f"Use diffusion, for its quality: {stated(ranked[0])} beats the best without it, {stated(best_rival)}."
+
+    good = [label for label, row in rows.items() if as_good(row, bar, measures) and row["bytes_per_second"]]
     good.sort(key=lambda label: -rows[label]["bytes_per_second"])
-    if (rival := next((label for label in good if label in WITHOUT_DIFFUSION), None)) is None:
+    rival = next((label for label in good if rows[label]["rival"]), None)
+    ours = next((label for label in good if not rows[label]["rival"] and (measures or not rows[label]["bound"])), None)
+    if rival is None:
         return "The best decoder without diffusion wrote nothing, so there is no speed to compare with."
-    judged = (
-        label for label in good if label not in WITHOUT_DIFFUSION and ("accuracy" in bar or not rows[label]["bound"])
-    )
-    if (ours := next(judged, None)) is None:
-        return f'Use "{rival}", at {quality(rows[rival])}: no diffusion decoder is shown to be as good.'
-    ratio = speed_over(rows[ours], rows[rival])
-    opening = (
-        "Use diffusion" if ratio[1] > 1 else "Diffusion is slower" if ratio[2] < 1 else "Diffusion gains nothing clear"
-    )
+    if ours is None:
+        return f"Use {stated(rival)}: no diffusion decoder is shown to be as good."
+    _, low, high = ratio = speed_over(rows[ours], rows[rival])
+    opening = "Use diffusion" if low > 1 else "Diffusion is slower" if high < 1 else "Diffusion gains nothing clear"
     return (
-        f'{opening}: "{ours}" is {quality(rows[ours])}, at {with_range(ratio, ".2f", "x")} the speed of the fastest '
-        f'decoder without diffusion, "{rival}", which is {quality(rows[rival])}.'
+        f"{opening}: {stated(ours)} runs at {with_range(ratio, '.2f', 'x')} the speed of the fastest decoder without "
+        f"diffusion, {stated(rival)}."
     )
 
 
 def verdict(results: dict[str, Any]) -> str:
     if failure := not_learned(results):
         return failure
-    if not all("speedup" in row for row in results["rows"].values()):
+    rows = results["rows"]
+    if not all("speedup" in row for row in rows.values()):
         return "The baseline wrote nothing, so there is no speed to compare with. Train it for longer."
-    found = choice(results["rows"])
+    found = choice(rows, results["measures"])
     if found.startswith("Use diffusion") and results["twin_is_weaker"]:
         return "None yet: diffusion leads, but its twin is unfinished, had less compute, or was trained on other data."
+    if found.startswith("Use diffusion") and not rows.keys() & {NGRAM, OWN_NGRAM}:
+        found += " N-gram drafts, which are often the fastest rival, did not race."
+    if "chrf" in results["measures"] and max(row["accuracy"][0] for row in rows.values()) < 0.5:
+        found += f" Most answers are not exact, so read some before you trust the overlap. {advice(results)}"
     return found
-
-
-def as_text(name: str) -> str:
-    """Markdown shows it as it is."""
-    return re.sub(
-        f"(?![-.,' ])[{re.escape(string.punctuation)}]", lambda found: f"\\{found[0]}", " ".join(name.split())
-    )
-
-
-def quality_cells(row: Row) -> dict[str, str]:
-    form = ".3f" if row["bits_per_byte"][0] >= 0.01 else ".1e"
-    cells = {"Held-out bits/byte": "≤ " * row["bound"] + with_range(row["bits_per_byte"], form)}
-    cells |= {"Correct": with_range(row["accuracy"], ".0%")} if "accuracy" in row else {}
-    return cells | ({"Peak MB": f"{row['megabytes']:.0f}"} if row.get("megabytes") else {})
-
-
-def speed_cells(row: Row) -> dict[str, str]:
-    cells = {"Median, ms": f"{1000 * row['median_seconds']:.1f}", "95th percentile": f"{1000 * row['p95_seconds']:.1f}"}
-    if "speedup" in row:
-        cells |= {"Speed": with_range(row["speedup"], ".2f", "x"), "Tokens/pass": f"{row['tokens_per_pass']:.1f}"}
-        cells["Tokens/s, batch 1"] = f"{row['tokens_per_second']:,.0f}"
-    return cells | {f"Batch {size}": f"{rate:,.0f}" for size, rate in row["by_batch"].items()}
-
-
-def describe_decision(results: dict[str, Any]) -> str:
-    how = f"greedy, judged by {results['judged_by']}" if "constant_accuracy" in results else "at temperature 0.7"
-    notes = [
-        f"{results['prompts']} test prompts from {as_text(results['data'])}, {how}.",
-        f"{'Compiled' if results['compiled'] else 'Eager'}, on {describe_hardware(results['hardware'])}.",
-    ]
-    if results["left_out"]:
-        notes.append(
-            "Left out: " + "; ".join(f"{as_text(reason)}: {n:,}" for reason, n in results["left_out"].items()) + "."
-        )
-    if ngram := results.get("ngram_settings"):
-        notes.append(f"N-gram drafts are {ngram['draft_length']} long, as tuned on validation prompts.")
-    if not all(results["trained_on_it"]):
-        notes.append("A model here was trained on other data, which may have included these test cases.")
-    if len(positions := results["positions"]) == 2 and all(positions):
-        notes.append(f"The twin had {positions[1] / positions[0]:.2f} times the model's training compute.")
-    tables = [
-        markdown_table([{"Decoder": label, **cells(row)} for label, row in results["rows"].items()])
-        for cells in (quality_cells, speed_cells)
-    ]
-    return "\n\n".join([" ".join(notes), *tables, f"**Verdict.** {results['verdict']}"])

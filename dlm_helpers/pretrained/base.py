@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from .hub import is_hub_name
+from ..common.hub import is_hub_name
 from .published import Published, load_published, read_without_weights
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .hub import require_extra
+from ..common.hub import require_extra
 
 ENCODERS = ("modernbert", "bert", "roberta", "xlm-roberta", "distilbert")
 UNLIKELY = -30.0  # a finite logit, so that a text with an unknown character still has a score
@@ -30,7 +30,8 @@ def quietly() -> Iterator[None]:
     """Without the reports and progress bars that `transformers` prints when it loads a model."""
     from transformers.utils import logging
 
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -44,13 +45,17 @@ def quietly() -> Iterator[None]:
 class Encoder(nn.Module):
     """With no `folder`, the weights are left unset. It never uses dropout, so that a training run resumes exactly."""
 
+    full_attention = True
+    block_size = None
+
     def __init__(self, config: EncoderConfig, folder: Path | None = None) -> None:
         require_extra()
         from transformers import AutoConfig, AutoModelForMaskedLM
         from transformers.initialization import no_init_weights
 
         super().__init__()
-        self.config, own = config, AutoConfig.for_model(**config.settings)
+        self.config = config
+        own = AutoConfig.for_model(**config.settings)
         options = {"dtype": torch.float32, "trust_remote_code": False}
         with quietly(), torch.random.fork_rng(devices=[]):
             if folder is None:
@@ -92,7 +97,8 @@ class Encoder(nn.Module):
         """tokens (B, L) -> logits (B, L, V), or (N, V) where `select` is True. A tensor of attention hides padding."""
         if positions is not None or (attention != "full" if isinstance(attention, str) else attention.shape[2] > 1):
             raise ValueError("an encoder has only full attention, and its own positions")
-        (B, L), config = tokens.shape, self.config
+        (B, L) = tokens.shape
+        config = self.config
         lengths = tokens.new_full((B, 1), L) if isinstance(attention, str) else attention[:, 0].sum(-1)
         columns = torch.arange(L + 1, device=tokens.device)
         closed = F.pad(tokens, (0, 1)).masked_fill(columns == lengths, config.closing_id)

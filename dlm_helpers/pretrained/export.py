@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 import torch
 
+from ..common.files import follow_umask
 from ..transformer import Transformer, TransformerConfig, llama_config, llama_weights
 from .encoder import quietly
 from .tokenizer import PublishedTokenizer
@@ -28,7 +29,8 @@ def published_config(config: TransformerConfig, tokenizer: PublishedTokenizer) -
 
 
 def published_weights(network: Transformer) -> dict[str, torch.Tensor]:
-    config, weights = network.config, llama_weights(network)
+    config = network.config
+    weights = llama_weights(network)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         weights[name] = weights[name][: config.vocab_size - config.input_only]
     kv_width = config.kv_heads * config.head_width
@@ -61,10 +63,13 @@ def save_published(network: Transformer, tokenizer: PublishedTokenizer, folder: 
         theirs = AutoModelForCausalLM.from_config(published_config(network.config, tokenizer))
     theirs.load_state_dict(published_weights(network), assign=True)
     theirs.tie_weights()
+    theirs.generation_config.suppress_tokens = list(range(tokenizer.spelled_ids, theirs.config.vocab_size)) or None
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, quietly():
         theirs.save_pretrained(whole := Path(scratch, "model"))
         published_tokenizer(tokenizer).save_pretrained(whole)
+        for path in list(whole.glob("*.safetensors")):
+            follow_umask(path)
         if folder.exists():
             folder.rmdir()
         os.rename(whole, folder)

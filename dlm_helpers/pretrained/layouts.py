@@ -9,7 +9,8 @@ from ..transformer import Transformer, TransformerConfig
 from .hub import Weights
 
 Settings = dict[str, Any]
-CAUSAL, MASKED = ("llama", "mistral", "qwen2"), ("llada", "Dream")
+CAUSAL = ("llama", "mistral", "qwen2")
+MASKED = ("llada", "Dream")
 
 # The modules whose rows, one after another, make each of our tensors.
 LLAMA_NAMES = {
@@ -56,9 +57,33 @@ def rope_of(settings: Settings) -> Settings:
     return theta | {"rope_stretch": tuple(rope[key] for key in keys)}
 
 
+def require_causal(settings: Settings) -> None:
+    """Diffusion models and classifiers are published under a causal family's `model_type` too."""
+    require(settings, is_causal=True, use_bidirectional_attention=False)
+    if settings.get("mask_token_id") is not None:
+        raise ValueError("it has a mask_token_id, so it may be a diffusion model, whose attention it does not give")
+    for name in settings.get("architectures") or ():
+        if name.lower() != f"{settings['model_type']}forcausallm":
+            raise ValueError(
+                f"its architecture {name} is not the plain causal model of type {settings['model_type']!r}"
+            )
+
+
+def has_own_head(weights: Weights, config: TransformerConfig) -> bool:
+    """As in `transformers`, a stored head that differs from the embedding is used, whatever the configuration says."""
+    names = [f"{LLAMA_NAMES[part]}.weight" for part in ("output", "embedding")]
+    if config.untied or not all(name in weights.files for name in names):
+        return config.untied
+    return not torch.equal(*(weights.read(name, (config.vocab_size, config.width)) for name in names))
+
+
 def llama_shape(settings: Settings) -> TransformerConfig:
-    family, width, heads = settings["model_type"], settings["hidden_size"], settings["num_attention_heads"]
+    family = settings["model_type"]
+    width = settings["hidden_size"]
+    heads = settings["num_attention_heads"]
     require(settings, hidden_act="silu", mlp_bias=False, head_dim=width // heads, use_sliding_window=False)
+    if family in CAUSAL:
+        require_causal(settings)
     if family == "llama":
         require(settings, attention_bias=False)
     context = settings["max_position_embeddings"]
@@ -109,7 +134,8 @@ def shape_of(settings: Settings) -> TransformerConfig:
 
 def parts_of(network: Transformer, family: str) -> Iterator[tuple[str, torch.Tensor]]:
     """Each published tensor's name, and the rows of ours that it fills."""
-    config, names = network.config, LLADA_NAMES if family == "llada" else LLAMA_NAMES
+    config = network.config
+    names = LLADA_NAMES if family == "llada" else LLAMA_NAMES
     rows = {"qkv": [config.width, *[config.kv_heads * config.head_width] * 2], "gate_up": [config.mlp_width] * 2}
     for ours, weight in network.named_parameters():
         *layer, role = ours.split(".")

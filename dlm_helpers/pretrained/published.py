@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from ..common.files import read_json
+from ..common.hub import is_hub_name, require_extra
 from ..text import Tokenizer
 from ..transformer import Transformer, TransformerConfig
 from .encoder import ENCODERS, Encoder, EncoderConfig, quietly
-from .hub import CONFIG, FILES, Weights, download, is_hub_name, read_json, require_extra
-from .layouts import CAUSAL, MASKED, Settings, parts_of, read_backbone, shape_of
+from .hub import CONFIG, Weights, download, download_model
+from .layouts import CAUSAL, MASKED, Settings, has_own_head, parts_of, read_backbone, shape_of
 from .template import ChatTemplate
 from .tokenizer import PublishedTokenizer, SpecialIds
 
@@ -33,7 +35,8 @@ class Published:
 
 def read_settings(folder: Path, name: str) -> tuple[Settings, TransformerConfig | None]:
     """The configuration, and the backbone's shape unless it is an encoder."""
-    settings, families = read_json(folder / CONFIG), (*CAUSAL, *MASKED, *ENCODERS)
+    settings = read_json(folder / CONFIG)
+    families = (*CAUSAL, *MASKED, *ENCODERS)
     if (family := settings.get("model_type")) not in families:
         raise ValueError(f"{name} has the architecture {family!r}, which is not supported: only {', '.join(families)}")
     if settings.get("quantization_config") or settings.get("quantization"):
@@ -49,7 +52,7 @@ def read_own_tokenizer(folder: Path, family: str) -> Any:
 
     # These two name code of their own, which `AutoTokenizer` would want to run. Dream's tokenizer is Qwen2's.
     kind = {"llada": "PreTrainedTokenizerFast", "Dream": "Qwen2Tokenizer"}.get(family, "AutoTokenizer")
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "vocab.txt")):
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")):
         raise FileNotFoundError(f"{folder} has no tokenizer.json")
     try:
         with quietly():
@@ -64,12 +67,20 @@ def template_of(own: Any) -> ChatTemplate | None:
 
 def read_tokenizer(folder: Path, settings: Settings, vocab_size: int) -> PublishedTokenizer:
     family = settings["model_type"]
-    own, generation = read_own_tokenizer(folder, family), folder / "generation_config.json"
+    own = read_own_tokenizer(folder, family)
+    generation = folder / "generation_config.json"
     if family in ENCODERS:
-        ends, start, mask = [own.sep_token_id], own.cls_token_id, own.mask_token_id
+        ends = [own.sep_token_id]
+        start = own.cls_token_id
+        mask = own.mask_token_id
+        if own.chat_template:  # it has learned to end an answer, perhaps by padding it
+            ends += [own.eos_token_id, own.pad_token_id]
     else:
-        named = (read_json(generation) if generation.exists() else {}).get("eos_token_id", settings.get("eos_token_id"))
-        ends = [*named] if isinstance(named, list) else [own.eos_token_id if named is None else named]
+        ends = []
+        for file in (read_json(generation) if generation.exists() else {}, settings):
+            named = file.get("eos_token_id")
+            ends += named if isinstance(named, list) else [named]
+        ends.append(own.eos_token_id)
         ends += [own.added_tokens_encoder.get(spelling) for spelling in END_OF_TURN if family in MASKED]
         start = ends[0] if own.bos_token_id is None else own.bos_token_id
         mask = settings.get("mask_token_id") if family in MASKED else vocab_size
@@ -78,7 +89,7 @@ def read_tokenizer(folder: Path, settings: Settings, vocab_size: int) -> Publish
         raise ValueError(f"the files in {folder} do not give the id of {'a mask' if ends else 'an end'} token")
     if len(own) > vocab_size:
         raise ValueError(f"the tokenizer in {folder} has {len(own)} ids, but the network has {vocab_size}")
-    starts_text = own("a").input_ids[:1] == [start]
+    starts_text = own("a").input_ids[:1] == [start] or family == "Dream"  # whose examples add it by hand
     ids = SpecialIds(vocab_size=vocab_size, ends=ends, start=start, starts_text=starts_text, mask=mask)
     return PublishedTokenizer(own.backend_tokenizer.to_str(), ids, template_of(own))
 
@@ -89,12 +100,13 @@ def read_encoder_config(folder: Path, settings: Settings) -> tuple[EncoderConfig
     size = settings["vocab_size"]
     tokenizer = read_tokenizer(folder, settings, size)
     reserved = 3 if "roberta" in settings["model_type"] else 1  # the closing token's, and two that RoBERTa skips
+    written_ends = tokenizer.ids.ends if tokenizer.chats else ()
     config = EncoderConfig(
         settings={key: value for key, value in settings.items() if key not in ("auto_map", "_name_or_path")},
         vocab_size=size,
         context=settings["max_position_embeddings"] - reserved,
         closing_id=tokenizer.end_id,
-        never=[token for token in range(size) if not tokenizer.is_text(token)],
+        never=[token for token in range(size) if not tokenizer.is_text(token) and token not in written_ends],
     )
     return config, tokenizer
 
@@ -116,7 +128,7 @@ def find_published(source: str | os.PathLike[str], revision: str | None = None) 
     if is_hub_name(source):
         name = str(source)
         read_settings(download(name, [CONFIG], revision), name)  # refuse before fetching gigabytes
-        return name, download(name, FILES, revision)
+        return name, download_model(name, revision)
     if not (folder := Path(source).expanduser()).is_dir():
         raise FileNotFoundError(f"{os.fspath(source)!r} is neither a folder nor a hub name, such as 'owner/model'")
     return folder.resolve().name, folder
@@ -141,17 +153,19 @@ def load_published(
 ) -> Published:
     """With `keep_large_narrow`, a large model that is stored in half precision gets bf16 in place of fp32."""
     name, folder = find_published(source, revision)
-    (settings, shape), weights = read_settings(folder, name), Weights(folder)
+    (settings, shape) = read_settings(folder, name)
+    weights = Weights(folder)
     if shape is None:
         config, tokenizer = read_encoder_config(folder, settings)
         encoder = Encoder(config, folder).requires_grad_(False)
         fingerprint = hash_of(list(encoder.parameters())[-8:])
         return Published(name, encoder.to(device, dtype), tokenizer, causal=False, fingerprint=fingerprint)
-    family, tokenizer = settings["model_type"], read_tokenizer(folder, settings, shape.vocab_size)
+    family = settings["model_type"]
+    tokenizer = read_tokenizer(folder, settings, shape.vocab_size)
     narrow = settings.get("dtype", settings.get("torch_dtype", "bfloat16")) != "float32"
     if keep_large_narrow and narrow and sum(path.stat().st_size for path in set(weights.files.values())) > LARGE:
         dtype = torch.bfloat16 if dtype == torch.float32 else dtype
-    network = read_backbone(weights, shape, family, device, dtype)
+    network = read_backbone(weights, replace(shape, untied=has_own_head(weights, shape)), family, device, dtype)
     commit = folder.name if is_hub_name(source) else None  # the cache names a snapshot after it
     return Published(name, network, tokenizer, family in CAUSAL, fingerprint_of(weights, network, family), commit)
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 
 # For pairs, on a model that has no template of its own.
 PLAIN_TEMPLATE = (
@@ -18,11 +19,15 @@ class ChatTemplate:
     source: str  # in Jinja
     spellings: dict[str, str]  # of the special tokens that it may name, such as `eos_token`
 
-    def __call__(self, messages: Messages) -> str:
-        """The text that the model reads before it answers."""
+    @property
+    def writes_calls(self) -> bool:
+        return "tool_calls" in self.source
+
+    def __call__(self, messages: Messages, to_answer: bool = True) -> str:
+        """The text that the model reads before it answers, or else that of the messages alone."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         texts, _ = render_jinja_template(
-            [list(messages)], chat_template=self.source, add_generation_prompt=True, **self.spellings
+            [list(messages)], chat_template=self.source, add_generation_prompt=to_answer, **self.spellings
         )
         return str(texts[0])

@@ -1,16 +1,19 @@
 """A published model's tokenizer and chat template. A special token's spelling in a user's text stays text."""
 
+import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
+from typing import Any
 
 import jinja2
 import tokenizers
 
-from ..text.tokenizer import Tokenizer
+from ..text.messages import Message, normalized_messages, text_with_calls
+from ..text.tokenizer import Tokenizer, as_plain_encoder, require_unicode
 from .template import PLAIN_TEMPLATE, ChatTemplate, Messages
 
 
@@ -23,28 +26,28 @@ class SpecialIds:
     mask: int  # past the vocabulary, for a model that has none
 
 
-def require_messages(messages: Messages) -> None:
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
-            raise ValueError(f"message {index} must be a dictionary with the strings 'role' and 'content'")
-        if (role := message["role"]) not in ("system", "user", "assistant"):
-            raise ValueError(f"a role must be 'system', 'user' or 'assistant', not {role!r}")
-
-
 class PublishedTokenizer(Tokenizer):
     """`template` turns messages into the text that the model reads."""
 
     def __init__(self, source: str, ids: SpecialIds, template: ChatTemplate | None = None) -> None:
-        self._bpe = tokenizers.Tokenizer.from_str(source)
-        self._bpe.no_padding()
-        self._bpe.no_truncation()
-        self._bpe.encode_special_tokens = True
-        self.ids, self.template = ids, template
-        self.vocab_size, self.end_id, self.start_id, self.mask_id = ids.vocab_size, ids.ends[0], ids.start, ids.mask
+        self._bpe = as_plain_encoder(tokenizers.Tokenizer.from_str(source))
+        self.ids = ids
+        self.template = template
+        self.vocab_size = ids.vocab_size
+        self.end_id = ids.ends[0]
+        self.start_id = ids.start
+        self.mask_id = ids.mask
         self.other_ends = frozenset(ids.ends[1:])
         added = self._bpe.get_added_tokens_decoder()
         self.special = {token.content: id_ for id_, token in added.items() if token.special}
         self._not_text = {*self.special.values(), *ids.ends, ids.mask}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.to_json(), self.ids, self.template)
+
+    @cached_property
+    def spelled_ids(self) -> int:
+        return 1 + int(max(*self._bpe.get_vocab().values(), *self.ids.ends))
 
     @property
     def chats(self) -> bool:
@@ -74,12 +77,21 @@ class PublishedTokenizer(Tokenizer):
             start = self.spelling(self.start_id) if self.ids.starts_text else ""
             plain = ChatTemplate(PLAIN_TEMPLATE, {"bos_token": start, "eos_token": self.spelling(self.end_id)})
             return PublishedTokenizer(self.to_json(), self.ids, plain)
-        turns = (("user", "a"), ("assistant", "THE ANSWER"), ("user", "b"))
-        text = self.template([{"role": role, "content": content} for role, content in turns])
-        after = text.partition("THE ANSWER")[2].lstrip()
-        closing = [token for spelling, token in self.special.items() if after.startswith(spelling)]
-        ends = list(dict.fromkeys([*closing, *self.ids.ends]))
+        ends = list(dict.fromkeys([*self.closing, *self.ids.ends]))
         return PublishedTokenizer(self.to_json(), replace(self.ids, ends=ends), self.template)
+
+    @cached_property
+    def closing(self) -> list[int]:
+        """The special token, if any, that its template puts after an answer."""
+        turns = (("user", "a"), ("assistant", "THE ANSWER"), ("user", "b"))
+        text = self.template([{"role": role, "content": content} for role, content in turns]) if self.template else ""
+        after = text.partition("THE ANSWER")[2].lstrip()
+        return [token for spelling, token in self.special.items() if after.startswith(spelling)]
+
+    @property
+    def looks_like_base(self) -> bool:
+        """A base model may come with a template, but its texts do not end as that template's answers do."""
+        return bool(self.closing) and not set(self.closing) & set(self.ids.ends)
 
     @cached_property
     def _reading_specials(self) -> tokenizers.Tokenizer:
@@ -90,19 +102,30 @@ class PublishedTokenizer(Tokenizer):
 
     def encode_prompt(self, prompt: str, reply: bool = False) -> list[int]:
         tokens = self.encode(prompt)
-        return [self.start_id] * (self.ids.starts_text or not tokens) + tokens
+        return [self.start_id, *tokens] if self.ids.starts_text or not tokens else tokens
 
     def encode_chat(self, messages: Messages) -> list[int]:
-        if self.template is None:
-            return super().encode_chat(messages)
-        require_messages(messages)
+        return self._through_template(messages, to_answer=True) if self.template else super().encode_chat(messages)
+
+    def encode_answer(self, messages: Sequence[Message]) -> list[int]:
+        if self.template and self.template.writes_calls and "tool_calls" in messages[-1]:
+            given = self.encode_chat(messages[:-1])
+            whole = self._through_template(messages, to_answer=False)
+            if whole[: len(given)] == given:
+                return [*takewhile(lambda token: token not in self.ids.ends, whole[len(given) :]), self.end_id]
+        return super().encode_answer(messages)
+
+    def _through_template(self, given: Messages, to_answer: bool) -> list[int]:
+        assert self.template
+        messages = normalized_messages(given)
+        if not self.template.writes_calls:
+            messages = [{"role": each["role"], "content": text_with_calls(each)} for each in messages]
+        source = json.dumps(messages, ensure_ascii=False, default=str)
+        require_unicode(source)
         spelling = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len, reverse=True))) or '(?!)'})")
         guard = secrets.token_hex(8)  # between the characters of a spelling, it hides that from the pattern
-        for message in messages:
-            self.encode(message["content"])  # refuses what is not valid Unicode
-        guarded = [{**each, "content": spelling.sub(lambda m: guard.join(m[0]), each["content"])} for each in messages]
         try:
-            text = self.template(guarded)
+            text = self.template(json.loads(spelling.sub(lambda found: guard.join(found[0]), source)), to_answer)
         except jinja2.TemplateError as error:
             raise ValueError(f"the model's chat template refused these messages: {error}") from None
         if guard not in text:
@@ -112,12 +135,6 @@ class PublishedTokenizer(Tokenizer):
             for index, part in enumerate(spelling.split(text))
             for token in ([self.special[part]] if index % 2 else self.encode(part.replace(guard, "")))
         ]
-
-    def decode_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:
-        """Some tokenizers drop the space that a text begins with."""
-        lead = list(before[-4:])
-        head, whole = self.decode(lead), self.decode([*lead, *tokens])
-        return whole[len(head) :] if whole.startswith(head) else self.decode(tokens)
 
     def pieces(self) -> list[bytes]:
         raise ValueError("regex and schema work only with this package's own tokenizers, not a published model's")

@@ -1,4 +1,4 @@
-"""A user's data: reading it as records, splitting it, and tokenizing it into a cache."""
+"""Data: reading a user's as records, splitting it, and tokenizing it into a cache. And what a task is."""
 
 from .source import Data
 

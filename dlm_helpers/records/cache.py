@@ -18,13 +18,15 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from ..text import Tokenizer
-from ..transformer.compiled import cache_folder
-from .columns import Pair
+from ..transformer.fast.compiled import cache_folder
+from .rows import Pair
 from .source import Item
-from .splits import SPLITS, SplitData, texts_of
+from .splits import SplitData, texts_of
+from .task import SPLITS
 
 LAYOUT = 1
-TOKENIZER_SAMPLE, AT_ONCE = 10_000_000, 1_000_000  # characters
+TOKENIZER_SAMPLE = 10_000_000  # characters
+AT_ONCE = 1_000_000  # characters
 
 
 def sample_for_tokenizer(data: SplitData) -> Iterator[str]:
@@ -35,12 +37,14 @@ def sample_for_tokenizer(data: SplitData) -> Iterator[str]:
 
 
 def in_groups(data: SplitData) -> Iterator[list[tuple[str, Item]]]:
-    group, size = [], 0
+    group = []
+    size = 0
     for split, item in data:
         group.append((split, item))
         if (size := size + sum(map(len, texts_of(item)))) > AT_ONCE:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     yield group
 
 
@@ -51,10 +55,8 @@ def id_type(tokenizer: Tokenizer) -> type[np.integer]:
 def write_tokens(data: SplitData, tokenizer: Tokenizer, folder: Path, show_progress: bool) -> None:
     written = dict.fromkeys(SPLITS, 0)
     with ExitStack() as stack:
-        tokens, rows = (
-            {split: stack.enter_context((folder / f"{split}.{kind}").open("wb")) for split in SPLITS}
-            for kind in ("tokens", "rows")
-        )
+        tokens = {split: stack.enter_context((folder / f"{split}.tokens").open("wb")) for split in SPLITS}
+        rows = {split: stack.enter_context((folder / f"{split}.rows").open("wb")) for split in SPLITS}
         bar = tqdm(
             desc="tokenizing", total=data.characters, unit="", unit_scale=True, delay=5, disable=not show_progress
         )
@@ -65,8 +67,11 @@ def write_tokens(data: SplitData, tokenizer: Tokenizer, folder: Path, show_progr
             for split, item in group:
                 if isinstance(item, Pair):
                     turns = [(role, next(encoded)[:-1]) for role, _ in item.turns]
-                    given = tokenizer.encode_chat(item.messages) if tokenizer.chats else tokenizer.join_turns(turns)
-                    ids = given + next(encoded)
+                    given = (
+                        tokenizer.encode_chat(item.messages[:-1]) if tokenizer.chats else tokenizer.join_turns(turns)
+                    )
+                    answer = next(encoded)
+                    ids = given + (tokenizer.encode_answer(item.messages) if item.with_calls else answer)
                     rows[split].write(np.array([written[split], len(given), len(ids)], np.int64).tobytes())
                 else:
                     ids = next(encoded)[: None if item[1] else -1]
@@ -94,20 +99,24 @@ class TokenCache:
         return mapped(self.folder / f"{split}.rows", np.int64).reshape(-1, 3)
 
 
-def file_sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.name != "sizes.json"}
+def file_hashes(folder: Path) -> dict[str, str]:
+    hashes = {}
+    for path in sorted(set(folder.iterdir()) - {folder / "hashes.json"}):
+        with path.open("rb") as file:
+            hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashes
 
 
 def is_whole(folder: Path) -> bool:
-    """Its list of sizes is written last."""
+    """Its list of hashes is written last."""
     try:
-        return bool(json.loads((folder / "sizes.json").read_bytes()) == file_sizes(folder))
+        return bool(json.loads((folder / "hashes.json").read_bytes()) == file_hashes(folder))
     except (OSError, ValueError):
         return False
 
 
 def token_cache(data: SplitData, vocab_size: int, given: Tokenizer | None, show_progress: bool = True) -> TokenCache:
-    """With the `given` tokenizer, or one learned from the training split. An incomplete cache is made again."""
+    """With the `given` tokenizer, or one learned from the training split. A damaged cache is made again."""
     key = (LAYOUT, data.sha256, data.held_out, given.identity if given else vocab_size)
     folder = cache_folder() / "tokens" / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -119,7 +128,7 @@ def token_cache(data: SplitData, vocab_size: int, given: Tokenizer | None, show_
                 tokenizer = given or Tokenizer.train(list(sample_for_tokenizer(data)), vocab_size)
                 (folder / "tokenizer.json").write_bytes(tokenizer.to_json().encode())
                 write_tokens(data, tokenizer, folder, show_progress)
-                (folder / "sizes.json").write_text(json.dumps(file_sizes(folder)))
+                (folder / "hashes.json").write_text(json.dumps(file_hashes(folder)))
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise

@@ -1,21 +1,30 @@
-"""Where a user's data is, and its records in order. Nothing here holds more than a piece of it in memory."""
+"""Where a user's data is, and its records in order. Text, CSV, JSON Lines and Parquet are read a piece at a time."""
 
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..pretrained.hub import is_hub_name, settle_progress_bars
-from ..text.corpus import opened_text
-from .columns import SHAPES, USUAL_NAMES, Named, Pair, records_in
-from .tables import READERS, Rows
+import numpy as np
+
+from ..common.hub import is_hub_name, settle_progress_bars
+from ..common.settings import make_plain
+from ..decoding.checks import is_number
+from ..text.files import opened_text, plain_suffix
+from ..text.messages import plain_name
+from .columns import SHAPES, USUAL_NAMES, Named, find_columns, no_columns, with_dotted_names
+from .folders import by_split, data_files, is_binary, is_table, splits_named_in
+from .rows import Pair, as_first_read, holds_messages, is_missing, records_in
+from .tables import READERS, PlacedRows, parquet_rows, with_class_names
+from .task import SPLITS
 
 PIECE = 2**16  # characters
-ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.I)
-BINARY = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".gz", ".bz2", ".xz", ".zst"}
+READER = 2  # the version of the rules for reading, which a run records
 
 Item = Pair | tuple[str, bool]  # a pair, or a piece of text and whether its document ends there
 
@@ -24,7 +33,8 @@ def in_pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
     """One document, cut after a word where there is one, so that the pieces have the tokens of the whole."""
     held = ""
     for chunk in chunks:
-        held, start = held + chunk, 0
+        held = held + chunk
+        start = 0
         while len(held) - start > PIECE:
             found = re.match(r"(?s).*\S(?=[ \n])", held[start : start + PIECE])
             yield held[start : (start := start + (found.end() if found else PIECE))], False
@@ -38,29 +48,52 @@ def text_file(path: Path) -> Iterator[tuple[str, bool]]:
         yield from in_pieces(iter(lambda: file.read(PIECE), ""))
 
 
+def rows_of(table: Any) -> Iterable[Any]:
+    """A DataFrame's as dictionaries, with None for what is missing."""
+    if not hasattr(table, "iloc"):
+        return table
+    table = table.astype(object).where(table.notna(), None)
+    if not hasattr(table, "columns"):
+        return table
+    return (dict(zip(table.columns, row, strict=True)) for row in table.itertuples(index=False))
+
+
+def plain(value: Any) -> Any:
+    """NumPy's arrays and numbers as Python's."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
 @dataclass(frozen=True)
 class Data:
-    """A file, a folder, a `datasets.Dataset`, a list of rows or a hub name, with what cannot be guessed about it."""
+    """A file, a folder, a hub name, a data set, a DataFrame or a list of rows, with what cannot be guessed about it."""
 
-    source: Any
+    source: Any = None
     _: KW_ONLY
-    text: str | None = None  # these four name columns
-    prompt: str | None = None
-    answer: str | None = None
-    messages: str | None = None
-    files: str | None = None  # a pattern, such as "*.md", for the files of a folder
+    text: str | int | None = None  # these four name columns, or number them if there is no header
+    prompt: str | int | None = None
+    answer: str | int | None = None
+    messages: str | int | None = None
+    files: str | Sequence[str | os.PathLike[str]] | None = None  # patterns, such as "*.md", for the files of a folder
     config: str | None = None  # these two are for a hub name
     split: str | None = None
+    validation: Any = None  # these two are further sources, or splits of a hub name or a DatasetDict
+    test: Any = None
+    _reader: int = field(default=READER, repr=False)
+    _columns: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)  # as found
     _reported: Counter[str] = field(default_factory=Counter, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        make_plain(self)
+        if isinstance(self.source, list | tuple) and self.source and isinstance(self.source[0], os.PathLike):
+            object.__setattr__(self, "files", [Path(path).expanduser().absolute() for path in self.source])
+            object.__setattr__(self, "source", None)
+        if self.source is None and self.files:
+            object.__setattr__(self, "source", Path())
         if not any(self._named.keys() <= set(shape) for shape in SHAPES):
             raise ValueError("name the column of text, or of messages, or those of prompt and answer; not a mixture")
         if not isinstance(self.source, os.PathLike | Iterable) or isinstance(self.source, Iterator | bytes):
             kind = type(self.source).__name__
             raise ValueError(f"data must be a path, a hub name, a datasets.Dataset or a list of rows, not {kind}")
-        if hasattr(self.source, "to_dict") and hasattr(self.source, "iloc"):
-            raise ValueError("pass a DataFrame as frame.to_dict('records')")
         if self.files and not (self._path and self._path.is_dir()):
             raise ValueError("files= chooses among the files of a folder, and this data is not one")
         if self.config and not is_hub_name(self.source):
@@ -84,78 +117,135 @@ class Data:
 
     def would_read(self, folder: Path) -> bool:
         """Whether a run's files in `folder` would become part of this data."""
-        return bool(self._path and not self.files and folder.resolve().is_relative_to(self._path.resolve()))
+        inside = self._path and not self.files and folder.resolve().is_relative_to(self._path.resolve())
+        return bool(inside) or any(each.would_read(folder) for each in self._held_out.values())
 
-    def _dataset(self) -> Iterable[Any] | None:
-        """The rows, if they are not ours to read from files."""
-        path, found = self._path, self.source
+    @cached_property
+    def _loaded(self) -> Any:
+        """The rows, or a dictionary of splits, or None if they are ours to read from files."""
+        path = self._path
         if path and not any((path / name).is_file() for name in ("state.json", "dataset_dict.json")):
-            if self.split:
-                raise ValueError("split= belongs to a hub name or a DatasetDict; for a folder, use files=")
             return None
-        if path or isinstance(found, str):
-            settle_progress_bars()
-            import datasets
+        if not (path or isinstance(self.source, str)):
+            return self.source
+        settle_progress_bars()
+        import datasets
 
-            try:
-                found = datasets.load_from_disk(path) if path else datasets.load_dataset(found, self.config)
-            except (OSError, RuntimeError) as error:
-                raise ConnectionError(f"{self.name} is not a file here, and could not be loaded: {error}") from None
-        if isinstance(found, Mapping):
-            if (split := self.split or "train") not in found:
-                raise ValueError(f"{self.name} has no split {split!r}; it has: {', '.join(map(str, found))}")
-            return found[split]
-        if self.split:
-            raise ValueError(f"split={self.split!r} was given, but {self.name} has no splits")
+        try:
+            return (
+                datasets.load_from_disk(path)
+                if path
+                else datasets.load_dataset(self.source, self.config, split=self.split)
+            )
+        except (OSError, RuntimeError) as error:
+            raise ConnectionError(f"{self.name} is not a file here, and could not be loaded: {error}") from None
+
+    @cached_property
+    def _held_out(self) -> dict[str, "Data"]:
+        """`validation` and `test`, with this data's columns."""
+        found = {}
+        for split in SPLITS[1:]:
+            given = getattr(self, split)
+            alone = partial(replace, self, files=None, validation=None, test=None)
+            if isinstance(given, Data):
+                found[split] = given
+            elif isinstance(given, str) and not Path(given).expanduser().exists() and self._loaded is not None:
+                found[split] = alone(split=given)
+            elif given is not None:
+                found[split] = alone(source=given, config=None, split=None)
         return found
 
-    def _files(self, left_out: Counter[str]) -> list[Path]:
-        assert self._path
-        if not self._path.is_dir():
-            if not self._path.exists():
-                raise FileNotFoundError(f"{self._path} is neither a file nor a folder")
-            return [self._path]
-        every = sorted(path for path in self._path.rglob(self.files or "*") if path.is_file())
-        left_out["links to folders"] += sum(path.is_symlink() and path.is_dir() for path in self._path.rglob("*"))
-        shown = [path for path in every if not any(part[0] == "." for part in path.relative_to(self._path).parts)]
-        left_out["hidden files"] += len(every) - len(shown)
-        plain = [path for path in shown if not ABOUT_THE_DATA.fullmatch(path.name)]
-        if not (tables := [path for path in plain if path.suffix.lower() in READERS]):
-            return shown
-        if other := next((path for path in plain if path.suffix.lower() not in READERS), None):
-            raise ValueError(
-                f"{self._path} holds both tables ({tables[0].name}) and other files ({other.name}). Choose with "
-                f"dlm.Data(..., files='*{tables[0].suffix}'), or --files"
-            )
-        left_out["files that describe the data"] += len(shown) - len(plain)
-        return tables
+    def _own_splits(self) -> dict[str, Any]:
+        """Of the rows that `_loaded` has."""
+        loaded = self._loaded
+        if not isinstance(loaded, Mapping):
+            if self.split and not is_hub_name(self.source):
+                raise ValueError(f"split={self.split!r} was given, but {self.name} has no splits")
+            return {"train": loaded}
+        if (split := self.split or "train") not in loaded:
+            raise ValueError(f"{self.name} has no split {split!r}; it has: {', '.join(map(str, loaded))}")
+        if self.split or self._reader == 1:
+            return {"train": loaded[split]}
+        names = {found[0]: name for name in sorted(loaded, key=len, reverse=True) if (found := splits_named_in(name))}
+        return {split: loaded[name] for split, name in names.items()}
 
-    def _from_rows(self, rows: Rows, left_out: Counter[str]) -> Iterator[Item]:
+    def _own_files(self, left_out: Counter[str]) -> dict[str, list[Path]]:
+        assert self._path
+        if self.split:
+            raise ValueError("split= belongs to a hub name or a DatasetDict; for a folder, use files=")
+        if not self._path.exists():
+            raise FileNotFoundError(f"{self._path} is neither a file nor a folder")
+        if not self._path.is_dir():
+            return {"train": [self._path]}
+        patterns = [self.files] if isinstance(self.files, str | os.PathLike) else self.files or []
+        files = data_files(self._path, list(map(str, patterns)), left_out)
+        return by_split(self._path, files) if self._reader > 1 else {"train": files}
+
+    def _from_rows(self, rows: PlacedRows, left_out: Counter[str]) -> Iterator[Item]:
         named = self._named
         for place, row in rows:
             try:
-                if not isinstance(row, str | Mapping):
-                    raise ValueError(f"a row must be text or an object with named columns, not {type(row).__name__}")
-                records = list(records_in({"text": row} if isinstance(row, str) else row, named, left_out))
+                records = list(records_in(self._cells(plain(row), named, left_out), left_out))
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
             for record in records:
                 yield from [record] if isinstance(record, Pair) else in_pieces([record])
 
+    def _cells(self, row: Any, named: Named, left_out: Counter[str]) -> dict[str, Any]:
+        """A row's cells by their parts, such as "prompt"."""
+        if isinstance(row, str) or is_number(row) or is_missing(row):
+            row = {"text": row}
+        elif isinstance(row, list | tuple):
+            row = {"messages": row} if holds_messages(row) else dict(enumerate(row))
+        elif not isinstance(row, Mapping):
+            raise ValueError(f"a row must be text or an object with named columns, not {type(row).__name__}")
+        row = with_dotted_names(row, named)
+        if (columns := find_columns(row, named)) is None:
+            raise no_columns(row, named)
+        if "approval" in columns and plain_name(row[columns["approval"]]) not in ("true", "false"):
+            del columns["approval"]  # it is some other label
+        self._columns.update(columns)
+        unused = (name for name, cell in row.items() if name not in columns.values() and not is_missing(cell))
+        left_out.update(f"cells of the unused column {str(name)[:40]!r}" for name in unused if str(row[name]))
+        cells = {part: plain(row[column]) for part, column in columns.items()}
+        return cells if self._reader > 1 else as_first_read(cells)
+
+    def _from_file(self, path: Path, left_out: Counter[str]) -> Iterator[Item]:
+        if is_binary(path):
+            raise ValueError(f"{path} is neither text nor a table; unpack it, or save it as text, CSV or JSON Lines")
+        if is_table(path):
+            reader = READERS[plain_suffix(path)]
+            reader = (
+                partial(parquet_rows, class_names=False) if reader is parquet_rows and self._reader == 1 else reader
+            )
+            return self._from_rows(reader(path, self._named, left_out), left_out)
+        if self._named:
+            raise ValueError(f"{path} has no columns, since its name does not end in {', '.join(READERS)}")
+        return text_file(path)
+
+    def _from_table(self, table: Any, left_out: Counter[str]) -> Iterator[Item]:
+        rows = with_class_names(
+            rows_of(table),
+            getattr(table, "features", None) if self._reader > 1 and not hasattr(table, "iloc") else None,
+        )
+        return self._from_rows(((f"{self.name}, row {n}", row) for n, row in enumerate(rows, 1)), left_out)
+
+    def read_splits(self, left_out: Counter[str]) -> dict[str, Iterator[Item]]:
+        """The training split, and those others that it has. What is passed over is counted in `left_out`."""
+        found: dict[str, Iterator[Item]]
+        if self._loaded is None:
+            read = partial(self._from_file, left_out=left_out)
+            found = {split: chain.from_iterable(map(read, paths)) for split, paths in self._own_files(left_out).items()}
+        else:
+            found = {split: self._from_table(table, left_out) for split, table in self._own_splits().items()}
+        for split, data in self._held_out.items():
+            parts = data.read_splits(left_out)
+            found[split] = parts.get(split) or chain.from_iterable(parts.values())
+        return found
+
     def read(self, left_out: Counter[str]) -> Iterator[Item]:
-        """Whatever is passed over is counted in `left_out`, by its reason."""
-        if (rows := self._dataset()) is not None:
-            yield from self._from_rows(((f"{self.name}, row {n}", row) for n, row in enumerate(rows, 1)), left_out)
-            return
-        for path in self._files(left_out):
-            if (suffix := path.suffix.lower()) in READERS:
-                yield from self._from_rows(READERS[suffix](path, self._named, left_out), left_out)
-            elif suffix in BINARY:
-                raise ValueError(f"{path} is a {suffix} file; unpack it, or save it as text, CSV or JSON Lines")
-            elif self._named:
-                raise ValueError(f"{path} has no columns, since its name does not end in {', '.join(READERS)}")
-            else:
-                yield from text_file(path)
+        """All its records, whatever their splits."""
+        return chain.from_iterable(self.read_splits(left_out).values())
 
 
 def as_data(source: Any) -> Data:

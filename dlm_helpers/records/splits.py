@@ -4,13 +4,15 @@ import hashlib
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import Any
 
-from ..text.corpus import MINIMUM_CHARACTERS
-from .columns import Pair
+from .rows import Pair
 from .source import Data, Item
+from .task import SPLITS, Task
 
-SPLITS = ("train", "validation", "test")
-FEWEST_PAIRS, MANY_DOCUMENTS = 50, 1000
+FEWEST_PAIRS = 50
+FEWEST_CHARACTERS = 1000
+MANY_DOCUMENTS = 1000
 
 
 def report_left_out(source: str, left_out: Mapping[str, int]) -> None:
@@ -26,7 +28,7 @@ def bytes_of(item: Item) -> bytes:
     """No two sequences of items have the same bytes, since UTF-8 has none above 0xF4."""
     if isinstance(item, Pair):
         return b"\xfe".join(text.encode() for turn in (*item.turns, [item.answer]) for text in turn) + b"\xfd"
-    return item[0].encode() + b"\xff" * item[1]
+    return item[0].encode() + (b"\xff" if item[1] else b"")
 
 
 def split_at(place: float, held_out: float) -> str:
@@ -40,57 +42,119 @@ def split_of_text(text: str, held_out: float) -> str:
     return split_at(int.from_bytes(digest[:6]) / 2**48, held_out)
 
 
+def prompt_key(item: Item) -> int:
+    """The same for prompts, or pieces of text, that differ only in case and spacing."""
+    texts = [text for _, text in item.turns] if isinstance(item, Pair) else [item[0]]
+    return hash(tuple(" ".join(text.casefold().split()) for text in texts))
+
+
 class SplitData:
-    """Pairs go by their first request, and many documents by their text. Of a few documents, the end is held out."""
+    """The data's own splits are kept. One that it lacks is held out of its training split.
+
+    For that, pairs go by their first request, and many documents by their text. Of a few, the end is held out.
+    """
 
     def __init__(self, data: Data, held_out: float) -> None:
-        self.data, self.held_out, self.left_out = data, held_out, Counter[str]()
-        self.pairs = self.documents = self.characters = written = 0
+        self.data = data
+        self.held_out = held_out
+        self.left_out = Counter[str]()
+        self.own_splits: set[str] = set()
+        self.leaked: set[int] = set()  # the test prompts that also occur in the training split
+        self.pairs = self.documents = self.characters = 0  # these are of the training split, before any is held out
+        self.sha256 = self._count()
+        if self.left_out != data._reported:  # one Data is read many times
+            report_left_out(data.name, self.left_out)
+            if self.leaked:
+                print(
+                    f"{len(self.leaked):,} test prompts also occur in training, and are left out of it.",
+                    file=sys.stderr,
+                )
+            data._reported.clear()
+            data._reported.update(self.left_out)
+
+    def _count(self) -> str:
+        """Returns the data's hash."""
         digest = hashlib.sha256()
-        for item in data.read(self.left_out):
-            digest.update(bytes_of(item))
+        kinds = set()
+        written = 0
+        for split, item in self._read(self.left_out, digest):
+            kinds.add(isinstance(item, Pair))
+            if split != "train":
+                self.own_splits.add(split)
+                continue
             self.characters += sum(map(len, texts_of(item)))
             if isinstance(item, Pair):
                 self.pairs += 1
             else:
-                self.documents, written = self.documents + item[1], written + len(item[0].strip())
-        self.sha256 = digest.hexdigest()
-        if self.left_out != data._reported:  # one Data is read many times
-            report_left_out(data.name, self.left_out)
-            data._reported.clear()
-            data._reported.update(self.left_out)
-        if self.pairs and self.documents:
-            raise ValueError(f"{data.name} mixes plain text with prompts and answers; give one kind")
+                self.documents += item[1]
+                written += len(item[0].strip())
+        name = self.data.name
+        if len(kinds) > 1:
+            raise ValueError(f"{name} mixes plain text with prompts and answers; give one kind")
+        if self.own_splits and not self.characters:
+            report_left_out(name, self.left_out)
+            raise ValueError(
+                f"{name} has nothing to train on besides its {' and '.join(sorted(self.own_splits))} split"
+            )
         if 0 < self.pairs < FEWEST_PAIRS:
             raise ValueError(
-                f"{data.name} has {self.pairs} pairs; training needs at least {FEWEST_PAIRS}, and usually thousands. "
+                f"{name} has {self.pairs} pairs; training needs at least {FEWEST_PAIRS}, and usually thousands. "
                 "For a few prompts, see dlm.train_drafter"
             )
-        if not self.pairs and written < MINIMUM_CHARACTERS:
-            raise ValueError(
-                f"{data.name} has {written} characters of text; training needs at least {MINIMUM_CHARACTERS}"
-            )
+        if not self.pairs and written < FEWEST_CHARACTERS:
+            report_left_out(name, self.left_out)
+            raise ValueError(f"{name} has {written} characters of text; training needs at least {FEWEST_CHARACTERS}")
+        return digest.hexdigest()
+
+    def _read(self, left_out: Counter[str], digest: Any) -> Iterator[tuple[str, Item]]:
+        """The test split comes first, so that its prompts can be left out of the others."""
+        splits = self.data.read_splits(left_out)
+        owners: dict[int, str] = {}
+        for split in reversed(SPLITS):
+            for item in splits.get(split, ()):
+                key = prompt_key(item) if len(splits) > 1 else 0
+                owner = owners.get(key, split) if split == "train" else owners.setdefault(key, split)
+                if owner == split:
+                    digest.update(bytes_of(item) if split == "train" else bytes_of(item) + b"\xfc" + split.encode())
+                    yield split, item
+                else:
+                    left_out[f"{split} examples that are also in the {owner} split"] += 1
+                    if (split, owner) == ("train", "test"):
+                        self.leaked.add(key)
 
     def _by_position(self, piece: str, ends: bool, before: int) -> Iterator[tuple[str, Item]]:
         last = self.characters
         first_cut = min(max(int(last * (1 - self.held_out)), 1), last - 2)
-        edges = (0, first_cut, (first_cut + last) // 2, last)
+        middle = (first_cut + last) // 2
+        second_cut = last if "test" in self.own_splits else middle
+        if "validation" in self.own_splits:
+            first_cut = second_cut
+        elif "test" in self.own_splits:
+            first_cut = middle
+        edges = (0, first_cut, second_cut, last)
         for split, start, stop in zip(SPLITS, edges, edges[1:], strict=False):
             if part := piece[max(start - before, 0) : max(stop - before, 0)]:
                 yield split, (part, ends or stop <= before + len(piece))
 
+    def _by_hash(self, text: str) -> str:
+        split = split_of_text(text, self.held_out)
+        return "train" if split in self.own_splits else split
+
     def __iter__(self) -> Iterator[tuple[str, Item]]:
         """Each item with its split."""
-        digest, before, split = hashlib.sha256(), 0, None
-        for item in self.data.read(Counter()):
-            digest.update(bytes_of(item))
-            if isinstance(item, Pair):
-                request = next((text for role, text in item.turns if role == "user"), item.turns[0][1])
-                yield split_of_text(request, self.held_out), item
-            elif self.documents >= MANY_DOCUMENTS:
-                split = split or split_of_text(item[0], self.held_out)
+        digest = hashlib.sha256()
+        before = 0  # characters
+        of_document = None
+        for split, item in self._read(Counter(), digest):
+            if split != "train":
                 yield split, item
-                split = None if item[1] else split
+            elif isinstance(item, Pair):
+                request = next((text for role, text in item.turns if role == "user"), item.turns[0][1])
+                yield self._by_hash(request), item
+            elif self.documents >= MANY_DOCUMENTS:
+                of_document = of_document or self._by_hash(item[0])
+                yield of_document, item
+                of_document = None if item[1] else of_document
             else:
                 yield from self._by_position(*item, before)
                 before += len(item[0])
@@ -103,3 +167,13 @@ class SplitData:
                 f"{self.data.name} leaves nothing for the {split} split: it has too few different prompts or "
                 f"documents for held_out={self.held_out}"
             )
+
+
+def task_data(chosen: Task, count: int) -> Data:
+    """A task's examples as pairs, in its own splits: all of them if it is finite, or else `count` of each."""
+    examples = {
+        split: chosen.every_example(split) if chosen.finite else chosen.examples(count, split) for split in SPLITS
+    }
+    return Data(
+        {split: [{"prompt": each.prompt, "answer": each.answer} for each in examples[split]] for split in SPLITS}
+    )

@@ -2,21 +2,36 @@
 
 import csv
 import json
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..text.corpus import opened_text
-from .columns import LONGEST_RECORD, Named, find_columns, no_columns, plain_name, unused
+from ..text.files import opened, opened_text, plain_suffix
+from ..text.messages import plain_name
+from .columns import Named, by_number, find_columns, no_columns
+from .rows import LONGEST_RECORD
 
-Rows = Iterator[tuple[str, Any]]
-DELIMITERS, HEADER_WITHIN = ",;\t|", 30  # lines
-LARGEST_JSON = 200e6  # bytes, for one that is read whole
+PlacedRows = Iterator[tuple[str, Any]]
+DELIMITERS = ",;\t|"
+HEADER_WITHIN = 30  # lines
+LARGEST_JSON = 200_000_000  # characters, for one that is read whole
 
-parse_json = partial(json.loads, parse_int=str, parse_float=str, strict=False)
+
+class Spelled(float):
+    """A JSON fraction that is still a number in a tool call, and as text keeps the file's spelling, such as 1.50."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+parse_json = partial(json.loads, parse_float=Spelled, strict=False)
 
 
 def lines_of(path: Path) -> Iterator[str]:
@@ -31,54 +46,114 @@ def filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def find_header(path: Path, named: Named) -> tuple[int, str]:
-    """How many lines lie above it, and its delimiter. A title such as "Text" loses to a wider header below it."""
-    lines, found = list(islice(lines_of(path), HEADER_WITHIN)), []
-    for above, line in enumerate(lines):
-        for delimiter in ("\t" if path.suffix.lower() == ".tsv" else "") + DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            columns, rows_above = find_columns(cells, named), csv.reader(lines[:above], delimiter=delimiter)
+def find_header(path: Path, readings: Mapping[str, list[list[str]]], named: Named) -> tuple[int, str]:
+    """The lines above it, and its delimiter, from the first lines as each delimiter splits them.
+
+    A title such as "Text" loses to a wider header below it.
+    """
+    found = []
+    for delimiter, lines in readings.items():
+        for above, cells in enumerate(lines if not by_number(named) else ()):
+            try:
+                columns = find_columns(cells, named)
+            except ValueError as error:
+                raise ValueError(f"{path}: {error}") from None
             # One such word in a row like those above it is data, as in a glossary.
-            if columns and (len(columns) > 1 or len(cells) == 1 or len(cells) not in map(filled, rows_above)):
-                found.append((len(columns), above, delimiter))
-    if not found:
-        raise no_columns([line.strip() for line in lines if line.strip()][:1], named)
-    return max(found, key=lambda each: each[0] > 1)[1:]
+            if columns and (len(columns) > 1 or len(cells) == 1 or len(cells) not in map(filled, lines[:above])):
+                found.append((len(columns) == 1, above, delimiter))
+    if found:
+        return min(found, key=lambda each: each[:2])[1:]
+    likeliest = max(
+        readings, key=lambda each: min((len(cells) for cells in readings[each] if filled(cells)), default=0)
+    )
+    if not by_number(named):
+        first = next((cells for cells in readings[likeliest] if filled(cells)), [])
+        raise ValueError(f"{path}: {no_columns(first, named)}")
+    return 0, likeliest
 
 
-def csv_rows(path: Path, named: Named, left_out: Counter[str]) -> Rows:
-    csv.field_size_limit(max(LONGEST_RECORD, csv.field_size_limit()))
-    try:
-        (above, delimiter), lines = find_header(path, named), lines_of(path)
-    except (ValueError, csv.Error) as error:
-        raise ValueError(error if str(path) in str(error) else f"{path}: {error}") from None
-    left_out["lines above a header"] += sum(bool(line.strip(DELIMITERS + ' "\n')) for line in islice(lines, above))
-    first = next(lines)
-    spaced = f"{delimiter} " in first  # then a space follows every delimiter
-    header = next(csv.reader([first], delimiter=delimiter, skipinitialspace=spaced))
-    width = max(at + 1 for at, name in enumerate(header) if name.strip())
-    reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), above + 2
+def under_header(lines: Iterator[tuple[str, list[str]]], named: Named, left_out: Counter[str]) -> PlacedRows:
+    """`lines` begin at the header, if there is one."""
+    header: list[Any] = []
+    for place, cells in lines:
+        if not filled(cells):
+            left_out["blank rows"] += 1
+            continue
+        if not header:
+            header = list(range(len(cells))) if by_number(named) else cells
+            width = max(at + 1 for at, name in enumerate(header) if str(name).strip())
+            if not by_number(named):
+                continue
+        if list(map(plain_name, cells)) == list(map(plain_name, header)) and not by_number(named):
+            left_out["repeated headers"] += 1
+        elif len(cells) < width or filled(cells[len(header) :]):
+            raise csv.Error(f"{place}: it has {len(cells)} cells, and the header has {width}")
+        else:
+            yield place, dict(zip(header, cells, strict=False))
+
+
+def csv_lines(path: Path, above: int, **dialect: Any) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(islice(lines_of(path), above, None), strict=True, **dialect)
+    number = above + 1
     try:
         for cells in reader:
-            if not "".join(cells).strip():
-                left_out["blank rows"] += 1
-            elif list(map(plain_name, cells)) == list(map(plain_name, header)):
-                left_out["repeated headers"] += 1
-            elif len(cells) < width or "".join(cells[len(header) :]).strip():
-                raise csv.Error(f"it has {len(cells)} cells, and the header has {width}")
-            elif path.suffix.lower() == ".tsv" and any("\t" in cell and "\n" in cell for cell in cells):
-                raise csv.Error("a cell begins with a quote and runs on over tabs and lines, which may be other rows")
-            else:
-                yield f"{path}, line {number}", dict(zip(header, cells, strict=False))
-            number = above + 2 + reader.line_num
+            yield f"{path}, line {number}", cells
+            number = above + 1 + reader.line_num
+    except csv.Error as error:
+        raise csv.Error(f"{path}, line {number}: {error}") from None
+
+
+def is_quoted(path: Path, above: int) -> bool:
+    """Many a TSV has no quoting. Then a quote that opens a cell is not closed at its end, or only some rows later."""
+    try:
+        return not any(
+            "\t" in cell and "\n" in cell for _, cells in csv_lines(path, above, delimiter="\t") for cell in cells
+        )
+    except csv.Error:
+        return False
+
+
+def csv_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
+    csv.field_size_limit(max(LONGEST_RECORD, csv.field_size_limit()))
+    first = list(islice(lines_of(path), HEADER_WITHIN))
+    delimiters = "\t" + DELIMITERS if plain_suffix(path) == ".tsv" else DELIMITERS
+    readings = {
+        each: [next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for line in first]
+        for each in delimiters
+    }
+    above, delimiter = find_header(path, readings, named)
+    left_out["lines above a header"] += sum(bool(filled(cells)) for cells in readings[delimiter][:above])
+    spaced = not by_number(named) and f"{delimiter} " in first[above]  # then a space follows every delimiter
+    unquoted = plain_suffix(path) == ".tsv" and delimiter == "\t" and not is_quoted(path, above)
+    quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    try:
+        lines = csv_lines(path, above, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting)
+        yield from under_header(lines, named, left_out)
     except csv.Error as error:
         raise ValueError(
-            f"{path}, line {number}: {error}. A cell that holds {delimiter!r}, a line break or a quote must be in "
-            "quotes, with its own quotes doubled"
+            f"{error}. A cell that holds {delimiter!r}, a line break or a quote must be in quotes, with its own "
+            "quotes doubled"
         ) from None
 
 
-def json_lines(path: Path, named: Named, left_out: Counter[str]) -> Rows:
+def excel_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
+    """The first sheet."""
+    import pandas
+
+    try:
+        with opened(path) as file, pandas.ExcelFile(file, engine="openpyxl") as book:
+            left_out["sheets after the first"] += len(book.sheet_names) - 1
+            lines = book.parse(header=None, dtype=str, na_filter=False).to_numpy().tolist()
+    except KeyError as error:
+        raise ValueError(f"{path} is not an Excel workbook: {error}") from None
+    above, _ = find_header(path, {"": lines[:HEADER_WITHIN]}, named)
+    left_out["lines above a header"] += sum(bool(filled(cells)) for cells in lines[:above])
+    return under_header(
+        ((f"{path}, row {n}", cells) for n, cells in enumerate(lines[above:], above + 1)), named, left_out
+    )
+
+
+def json_lines(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
     for number, line in enumerate(lines_of(path), 1):
         if not line.strip():
             left_out["blank rows"] += 1
@@ -90,37 +165,59 @@ def json_lines(path: Path, named: Named, left_out: Counter[str]) -> Rows:
         yield f"{path}, line {number}", row
 
 
-def json_rows(path: Path, named: Named, left_out: Counter[str]) -> Rows:
-    """One list, or else JSON Lines under the other name."""
+def json_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
+    """One list, an object that holds one list, or else JSON Lines under the other name."""
     with opened_text(path) as file:
-        if not (opening := file.read(4096)).lstrip().startswith("["):
+        text = file.read(LONGEST_RECORD)
+        if re.match(r"\s*\{.*\}\s*\n\s*\ufeff?\{", text):
             return json_lines(path, named, left_out)
-        if path.stat().st_size > LARGEST_JSON:
-            raise ValueError(f"{path} is one JSON list of more than {LARGEST_JSON / 1e6:.0f} MB; save it as JSON Lines")
-        text = opening + file.read()
+        text += file.read(max(LARGEST_JSON + 1 - len(text), 0))
+    if len(text) > LARGEST_JSON:
+        raise ValueError(f"{path} is one JSON value of more than {LARGEST_JSON / 1e6:.0f} MB; save it as JSON Lines")
     try:
-        return ((f"{path}, item {number}", row) for number, row in enumerate(parse_json(text), 1))
+        rows = parse_json(text.strip() or "[]")
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
+    if isinstance(rows, Mapping) and not find_columns(rows, named):
+        lists = [key for key, value in rows.items() if isinstance(value, list)]
+        if len(lists) > 1:
+            raise ValueError(
+                f"{path} holds several lists ({', '.join(lists)}); load it, and pass the one with the rows"
+            )
+        rows = rows[lists[0]] if lists else rows
+    return ((f"{path}, item {number}", row) for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1))
 
 
-def parquet_rows(path: Path, named: Named, left_out: Counter[str]) -> Rows:
+def with_class_names(rows: Iterable[Any], features: Mapping[str, Any] | None) -> Iterable[Any]:
+    """A `datasets.ClassLabel` by its name. Its -1, which means no label, becomes a missing value."""
+    names = {column: kind.names for column, kind in (features or {}).items() if hasattr(kind, "int2str")}
+    if not names:
+        return rows
+    return (row | {column: dict(enumerate(names[column])).get(row[column]) for column in names} for row in rows)
+
+
+def parquet_rows(path: Path, named: Named, left_out: Counter[str], class_names: bool = True) -> PlacedRows:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            columns = find_columns(file.schema_arrow.names, named)
-            for name in file.schema_arrow.names if columns else ():
-                left_out[unused(name)] += file.metadata.num_rows * (name not in (columns or {}).values())
-            batches = file.iter_batches(256, columns=columns and list(columns.values()))
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{path}, row {number}", row
+        with opened(path) as raw, pyarrow.parquet.ParquetFile(raw) as file:
+            rows: Iterable[Any] = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
+            if class_names and b"huggingface" in (file.schema_arrow.metadata or {}):
+                from datasets import Features
+
+                rows = with_class_names(rows, Features.from_arrow_schema(file.schema_arrow))
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise ValueError(f"{path} is damaged, or is not Parquet: {error}") from None
 
 
-READERS: dict[str, Callable[[Path, Named, Counter[str]], Rows]] = {
-    **dict.fromkeys((".csv", ".tsv"), csv_rows),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows),
+READERS: dict[str, Callable[[Path, Named, Counter[str]], PlacedRows]] = {
+    ".csv": csv_rows,
+    ".tsv": csv_rows,
+    ".xlsx": excel_rows,
+    ".json": json_rows,
+    ".jsonl": json_lines,
+    ".jsonlines": json_lines,
+    ".ndjson": json_lines,
     ".parquet": parquet_rows,
 }

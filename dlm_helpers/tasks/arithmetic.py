@@ -1,4 +1,4 @@
-"""Competition problems in miniature: a chain of dependent steps, an answer from 0 to 999, and written working."""
+"""Competition problems in miniature: a chain of dependent steps, an answer from 0 to 999, and a chain of thought."""
 
 import hashlib
 import operator
@@ -8,10 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import working
-from .base import EFFORTS, Example, Task, require_example
+from ..records.task import EFFORTS, Example, Task, require_example
+from . import chain_of_thought
 
-FEWEST_STEPS, MOST_STEPS, LARGEST = 3, 6, 999
+FEWEST_STEPS = 3
+MOST_STEPS = 6
+LARGEST = 999
 NAMES = "abcdefg"
 REQUESTS = {
     "instant": " Give only the answer.",
@@ -24,20 +26,22 @@ REQUESTS = {
 class Operation(NamedTuple):
     wordings: tuple[str, ...]  # of the previous value x, and y
     apply: Callable[[int, int], int]
-    working: Callable[[int, int], str]
+    reasoning: Callable[[int, int], str]
     constants: range | None  # None: y is an earlier value
 
 
 OPERATIONS = (
-    Operation(("{y} more than {x}", "the sum of {x} and {y}"), operator.add, working.add, range(11, 500)),
-    Operation(("{y} less than {x}", "{x} minus {y}"), operator.sub, working.subtract, range(11, 500)),
-    Operation(("{y} times {x}", "the product of {x} and {y}"), operator.mul, working.multiply, range(2, 10)),
-    Operation(("{x} divided by {y}, rounded down",), operator.floordiv, working.divide, range(2, 10)),
-    Operation(("the remainder when {x} is divided by {y}",), operator.mod, working.remainder, range(3, 10)),
-    Operation(("the sum of the digits of {x}",), lambda x, _: sum(map(int, str(x))), working.digit_sum, range(1)),
-    Operation(("{x} with its digits reversed",), lambda x, _: int(str(x)[::-1]), working.reverse, range(1)),
-    Operation(("{x} plus {y}", "the sum of {x} and {y}"), operator.add, working.add, None),
-    Operation(("the gap between {x} and {y}",), lambda x, y: abs(x - y), working.gap, None),
+    Operation(("{y} more than {x}", "the sum of {x} and {y}"), operator.add, chain_of_thought.add, range(11, 500)),
+    Operation(("{y} less than {x}", "{x} minus {y}"), operator.sub, chain_of_thought.subtract, range(11, 500)),
+    Operation(("{y} times {x}", "the product of {x} and {y}"), operator.mul, chain_of_thought.multiply, range(2, 10)),
+    Operation(("{x} divided by {y}, rounded down",), operator.floordiv, chain_of_thought.divide, range(2, 10)),
+    Operation(("the remainder when {x} is divided by {y}",), operator.mod, chain_of_thought.remainder, range(3, 10)),
+    Operation(
+        ("the sum of the digits of {x}",), lambda x, _: sum(map(int, str(x))), chain_of_thought.digit_sum, range(1)
+    ),
+    Operation(("{x} with its digits reversed",), lambda x, _: int(str(x)[::-1]), chain_of_thought.reverse, range(1)),
+    Operation(("{x} plus {y}", "the sum of {x} and {y}"), operator.add, chain_of_thought.add, None),
+    Operation(("the gap between {x} and {y}",), lambda x, y: abs(x - y), chain_of_thought.gap, None),
 )
 WEIGHTS = (3, 3, 6, 2, 1, 1, 1, 2, 2)  # products often overflow and are redrawn
 
@@ -50,16 +54,19 @@ class Problem(Example):
 
 def draw_problem(rng: random.Random) -> Problem:
     values = [rng.randint(10, LARGEST)]
-    prompt, lines, count = f"Let a be {values[0]}.", list[str](), rng.randint(FEWEST_STEPS, MOST_STEPS)
+    prompt = f"Let a be {values[0]}."
+    lines = list[str]()
+    count = rng.randint(FEWEST_STEPS, MOST_STEPS)
     while len(lines) < count:
-        (operation,), at = rng.choices(OPERATIONS, WEIGHTS), len(lines)
+        (operation,) = rng.choices(OPERATIONS, WEIGHTS)
+        at = len(lines)
         earlier = rng.randrange(max(at, 1))
         y = rng.choice(operation.constants) if operation.constants else values[earlier]
         value = operation.apply(values[at], y)
         if 0 <= value <= LARGEST and value not in values and values[at] and (at or operation.constants):
             names = {"x": NAMES[at], "y": y if operation.constants else NAMES[earlier]}
             prompt += f" Let {NAMES[at + 1]} be {rng.choice(operation.wordings).format(**names)}."
-            lines.append(f"{operation.working(values[at], y)}, {NAMES[at + 1]}={value:03}\n")
+            lines.append(f"{operation.reasoning(values[at], y)}, {NAMES[at + 1]}={value:03}\n")
             values.append(value)
         elif not values[at]:  # nothing interesting follows a zero
             return draw_problem(rng)
@@ -82,10 +89,12 @@ def without_request(prompt: str) -> str:
 class Arithmetic(Task):
     name = "arithmetic"
     max_new_tokens = 208
-    split_digits = writes_working = True
+    split_digits = True
+    writes_working = True
+    effort_levels = ((0.0, None), (0.5, None), (0.9, None), (0.99, 2))  # chosen on validation examples
 
-    def _draw(self, rng: random.Random, split: str) -> Problem:
-        """A training prompt asks for some amount of working, and two in three for all of it."""
+    def draw(self, rng: random.Random, split: str) -> Problem:
+        """A training prompt asks for a chain of thought of some length, and two in three for the longest."""
         while split_of((problem := draw_problem(rng)).prompt) != split:
             pass
         if split != "train":
@@ -95,12 +104,12 @@ class Arithmetic(Task):
         return Problem(prompt, problem.workings[level], problem.value, problem.workings)
 
     def prepare(self, prompt: str, effort: str = "high") -> str:
-        """A prompt that already ends in a request for working keeps it."""
+        """A prompt that already ends in a request for a chain of thought keeps it."""
         prompt = " ".join(prompt.split())
         return prompt if without_request(prompt) != prompt else prompt + REQUESTS[effort]
 
     def check(self, example: Example, answer: str) -> bool:
-        """Whether the last line is `Answer: N`, or just N, for the right N. The working is not judged."""
+        """Whether the last line is `Answer: N`, or just N, for the right N. The reasoning is not judged."""
         example = require_example(example, Problem)
         found = re.fullmatch(r"(?:Answer:)?\s*([0-9]{1,9})", answer.strip().rpartition("\n")[2].strip())
         return found is not None and int(found[1]) == example.value

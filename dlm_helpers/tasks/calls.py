@@ -6,11 +6,12 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
+from ..records.public import PublicFile
 from ..records.splits import split_of_text
-from .base import SPLITS, Example, Task
-from .public import PublicFile
+from ..records.task import SPLITS, Example, Task
 
-REPOSITORY, COMMIT = "sonos/nlu-benchmark", "b86ac7f1577868c42158d0dec77db50956046696"
+REPOSITORY = "sonos/nlu-benchmark"
+COMMIT = "b86ac7f1577868c42158d0dec77db50956046696"
 HASHES = {  # of each intent's training file and test file
     "AddToPlaylist": (
         "fee1b4645352e70ed8a40f1f87c3b53fc3bf75f8ebc82252a22b82c107e75b01",
@@ -118,7 +119,7 @@ class Calls(Task):
     def _stream(self, rng: Random, split: str) -> Iterator[Example]:
         return iter(rng.sample(self._splits[split], len(self._splits[split])))
 
-    def _draw(self, rng: Random, split: str) -> Example:
+    def draw(self, rng: Random, split: str) -> Example:
         return rng.choice(self._splits[split])
 
     def prepare(self, prompt: str, effort: str = "high") -> str:
@@ -130,7 +131,3 @@ class Calls(Task):
             return bool(json.loads(answer, object_pairs_hook=without_repeats) == json.loads(example.answer))
         except ValueError:
             return False
-
-    def unfamiliar(self, prompt: str) -> str | None:
-        """Any words will do."""
-        return None

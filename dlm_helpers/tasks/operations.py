@@ -22,7 +22,8 @@ class Operation:
     constants: Sequence[int | str | None] = (None,)
 
 
-LARGE, SMALL = range(2, 100), range(2, 10)
+LARGE = range(2, 100)
+SMALL = range(2, 10)
 LETTERS = tuple(string.ascii_lowercase)
 AFFIXES = ("ing", "ed", "er", "ly", "re", "un", "pre", "sub", "tag", "key", "old", "new")
 

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from .base import Example, Task, require_example, split_by
+from ..records.task import Example, Task, require_example, split_by
 from .operations import OPERATIONS, Operation
 from .sandbox import run_function
 from .wordings import any_of, fill
 
 Step = tuple[Operation, int | str | None]
 
-FEWEST_STEPS, MOST_STEPS = 3, 6
+FEWEST_STEPS = 3
+MOST_STEPS = 6
 VERBS = "clean tidy process prepare convert adjust filter select build make get update fix rank scan pack".split()
 NOUNS = "data items values list input batch rows entries records results output report".split()
 PARAMETERS = {
@@ -88,7 +89,8 @@ def draw_steps(rng: random.Random, kind: str, count: int) -> tuple[Step, ...]:
     steps: list[Step] = []
     current = kind
     while len(steps) < count:
-        used, is_last = {operation.name for operation, _ in steps}, len(steps) == count - 1
+        used = {operation.name for operation, _ in steps}
+        is_last = len(steps) == count - 1
         choices = [op for op in operations_on(current) if op.name not in used and (is_last or op.gives != "number")]
         if not choices:
             return draw_steps(rng, kind, count)
@@ -132,14 +134,15 @@ class Programs(Task):
     name = "programs"
     max_new_tokens = 144
 
-    def _draw(self, rng: random.Random, split: str) -> ProgramExample:
+    def draw(self, rng: random.Random, split: str) -> ProgramExample:
         kind = rng.choices(list(KINDS), weights=(5, 3, 2))[0]
         steps = draw_steps(rng, kind, count := rng.randint(FEWEST_STEPS, MOST_STEPS))
         while split_of(steps) != split or not is_telling(steps, kind):
             steps = draw_steps(rng, kind, count)
         name = rng.choice(VERBS) + (f"_{rng.choice(NOUNS)}" if rng.random() < 0.7 else "")
         parameter = rng.choice(PARAMETERS[kind])
-        prompt, answer = describe(rng, name, parameter, kind, steps), write_code(name, parameter, steps)
+        prompt = describe(rng, name, parameter, kind, steps)
+        answer = write_code(name, parameter, steps)
         return ProgramExample(prompt, answer, name, parameter, kind, steps)
 
     def check(self, example: Example, answer: str) -> bool:
@@ -154,7 +157,8 @@ class Programs(Task):
         opened = [(kind, match.end()) for kind, pattern in openings if (match := pattern.match(prompt))]
         if not opened:
             return "its opening has a wording, a function name or a parameter name that no example has"
-        (kind, position), count = opened[0], 0
+        (kind, position) = opened[0]
+        count = 0
         while prompt[position:] != ".":
             found = [
                 (match.end(), operation) for operation, pattern in steps if (match := pattern.match(prompt, position))
@@ -169,7 +173,9 @@ class Programs(Task):
             end, operation = max(found, key=lambda pair: pair[0])
             if kind == "number" or operation not in operations_on(kind):
                 return f"no example applies {prompt[position:end].lstrip(',;. ')!r} to this kind of value ({kind})"
-            position, count, kind = end, count + 1, kind if operation.gives == "list" else operation.gives
+            position = end
+            count = count + 1
+            kind = kind if operation.gives == "list" else operation.gives
         if not FEWEST_STEPS <= count <= MOST_STEPS:
             return f"it has {count} steps, and the examples have {FEWEST_STEPS} to {MOST_STEPS}"
         return None

@@ -110,7 +110,8 @@ def draw_fact(rng: random.Random, name: str, limit: int) -> Any:
 
 def draw_pair(rng: random.Random, allowed: Callable[[Case], bool]) -> tuple[Case, Case]:
     """Two cases that differ in one fact and get different decisions. Each pair of decisions is equally likely."""
-    wanted, names = set(rng.sample(DECISIONS, 2)), [*POLICY, *FACTS]
+    wanted = set(rng.sample(DECISIONS, 2))
+    names = [*POLICY, *FACTS]
     while True:
         limit = rng.choice(LIMITS)
         facts = {name: draw_fact(rng, name, limit) for name in names[1:]}
@@ -123,7 +124,8 @@ def draw_pair(rng: random.Random, allowed: Callable[[Case], bool]) -> tuple[Case
 
 def state(case: Case, name: str, style: int) -> str:
     """The sentence that states one rule or fact, or nothing if it goes unsaid."""
-    value, wordings = getattr(case, name), (POLICY | FACTS)[name]
+    value = getattr(case, name)
+    wordings = (POLICY | FACTS)[name]
     if value is None:
         return ""
     options = wordings[value] if isinstance(wordings, dict) else wordings

@@ -5,12 +5,13 @@ This contains a small model's mistakes. It is not a security boundary against a 
 
 import ast
 import json
-import subprocess
 import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from ..common.processes import run_child
 
 LONGEST_SOURCE = 20_000
 BUILTINS = """abs all any bool dict divmod enumerate filter float int len list map max min range reversed round set
@@ -76,13 +77,13 @@ def run_function(
         return Outcome(error=reason)
     request = {"source": source, "name": name, "calls": calls, "builtins": BUILTINS}
     child = Path(__file__).with_name("sandbox_child.py")
-    command = [sys.executable, "-I", "-S", str(child), str(seconds), str(megabytes)]
+    command = [sys.executable, "-I", "-S", child, seconds, megabytes]
     try:
-        done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, timeout=seconds)
-    except subprocess.TimeoutExpired:
-        return Outcome(error=f"ran for more than {seconds} s")
+        done = run_child(command, json.dumps(request), seconds)
+    except TimeoutError as error:
+        return Outcome(error=str(error))
     if done.returncode == 1:  # the child reports the generated code's errors itself, so this one is ours
-        raise RuntimeError(f"the sandbox failed: {done.stderr.decode(errors='replace')}")
+        raise RuntimeError(f"the sandbox failed: {done.stderr}")
     if done.returncode:
         return Outcome(error=f"stopped by a limit on time or memory (exit status {done.returncode})")
     return Outcome(**json.loads(done.stdout))

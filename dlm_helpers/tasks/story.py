@@ -4,10 +4,12 @@ import random
 import re
 from dataclasses import dataclass
 
-from .base import Example, Task, require_example, split_by
+from ..records.task import Example, Task, require_example, split_by
 from .sentences import NAMES, SETTINGS, write_sentence
 
-SHORTEST, LONGEST, FEWEST_SENTENCES = 2, 20, 3
+SHORTEST = 2
+LONGEST = 20
+FEWEST_SENTENCES = 3
 WHOLE_RANGE_SHARE = 0.1  # of the examples, which run from SHORTEST to LONGEST
 WORDINGS = (
     "Tell a story about {first} and {second} in the {setting}. Its sentences grow from {shortest} words to {longest}.",
@@ -46,7 +48,7 @@ class Story(Task):
             raise ValueError(f"the grammar has sentences of {SHORTEST} to 26 words, not {shortest} to {longest}")
         return self._write(self._generator(split, seed), split, shortest, longest)
 
-    def _draw(self, rng: random.Random, split: str) -> StoryExample:
+    def draw(self, rng: random.Random, split: str) -> StoryExample:
         shortest, longest = (SHORTEST, LONGEST) if rng.random() < WHOLE_RANGE_SHARE else rng.choice(SEEN_RANGES)
         return self._write(rng, split, shortest, longest)
 
@@ -54,7 +56,8 @@ class Story(Task):
         """Held-out stories are about pairs of people who never meet in training."""
         while split_by(" ".join(sorted(people := rng.sample(NAMES, 2)))) != split:
             pass
-        (first, second), setting = people, rng.choice(list(SETTINGS))
+        (first, second) = people
+        setting = rng.choice(list(SETTINGS))
         sentences = [
             write_sentence(rng, length, people[at % 2], people[1 - at % 2], setting)
             for at, length in enumerate(range(shortest, longest + 1))

@@ -1,11 +1,12 @@
 """Sudoku with unique solutions. A prompt is the grid row by row, with `.` or `0` for a blank."""
 
 import random
+import re
 from functools import cache
 from itertools import product
 from operator import itemgetter
 
-from .base import Example, Task
+from ..records.task import EffortLevels, Example, Task
 
 Box = tuple[int, int]  # its rows and columns
 TRAINING_PUZZLES = 2048
@@ -21,8 +22,11 @@ def units_of_cells(box: Box) -> list[tuple[int, int, int]]:
 
 def solve(grid: list[int], box: Box, rng: random.Random, banned: tuple[int, int] = (-1, 0)) -> list[int] | None:
     """A random solution by backtracking, in which the `banned` (cell, digit) does not occur. 0 is a blank."""
-    n, units, grid = box[0] * box[1], units_of_cells(box), grid.copy()
-    used, digits = [0] * 3 * n, 2 ** (n + 1) - 2  # a bit for each digit
+    n = box[0] * box[1]
+    units = units_of_cells(box)
+    grid = grid.copy()
+    used = [0] * 3 * n
+    digits = 2 ** (n + 1) - 2  # a bit for each digit
     for digit, cell_units in zip(grid, units, strict=True):
         for unit in cell_units if digit else ():
             if used[unit] >> digit & 1:
@@ -37,7 +41,9 @@ def solve(grid: list[int], box: Box, rng: random.Random, banned: tuple[int, int]
             r, c, b = units[blank]
             free = digits & ~(used[r] | used[c] | used[b] | (blank == banned[0]) << banned[1])
             if free.bit_count() < fewest:
-                cell, options, fewest = blank, free, free.bit_count()
+                cell = blank
+                options = free
+                fewest = free.bit_count()
                 if fewest <= 1:
                     break
         rest = [blank for blank in blanks if blank != cell]
@@ -92,11 +98,14 @@ def disguise(example: Example, box: Box, rng: random.Random) -> Example:
 
 class Sudoku(Task):
     name = "sudoku"
-    box, clues, cells = (3, 3), (30, 36), 81
+    box = (3, 3)
+    clues = (30, 36)
+    cells = 81
     max_new_tokens = 82
     sample_size = 64
+    effort_levels: EffortLevels = ((0.0, 2), (0.7, 2), (0.9, 4), (0.99, 8))  # chosen on validation examples
 
-    def _draw(self, rng: random.Random, split: str) -> Example:
+    def draw(self, rng: random.Random, split: str) -> Example:
         """Making a puzzle is slow, so training disguises a fixed stock. Held-out puzzles are each made from nothing."""
         if split == "train":
             return disguise(training_puzzle(self.box, self.clues, rng.randrange(TRAINING_PUZZLES)), self.box, rng)
@@ -111,7 +120,9 @@ class Sudoku(Task):
         ]
 
     def prepare(self, prompt: str, effort: str = "high") -> str:
-        grid, side = "".join(prompt.split()).replace("0", "."), self.box[0] * self.box[1]
+        """White space and the lines of a drawn grid are ignored."""
+        grid = re.sub(r"[\s+|=\-\u2500-\u257f]", "", prompt).replace("0", ".")
+        side = self.box[0] * self.box[1]
         if odd := set(grid) - set(".123456789"[: side + 1]):
             raise ValueError(f"a grid holds the digits 1 to {side}, and . or 0 for a blank, but this has {min(odd)!r}")
         if len(grid) != self.cells:
@@ -120,7 +131,8 @@ class Sudoku(Task):
 
     def clash(self, grid: str) -> str | None:
         """The first digit that occurs twice in a row, column or box."""
-        seen, side = set(), self.box[0] * self.box[1]
+        seen = set()
+        side = self.box[0] * self.box[1]
         for digit, units in zip(grid, units_of_cells(self.box), strict=True):
             for unit in units if digit != "." else ():
                 if (unit, digit) in seen:
@@ -149,5 +161,8 @@ class Sudoku(Task):
 
 class SmallSudoku(Sudoku):
     name = "sudoku6"
-    box, clues, cells = (2, 3), (12, 16), 36
+    box = (2, 3)
+    clues = (12, 16)
+    cells = 36
     max_new_tokens = 37
+    effort_levels = ()

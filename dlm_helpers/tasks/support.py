@@ -8,14 +8,15 @@ from functools import cache
 from itertools import product
 from typing import Any
 
+from ..records.task import Example, Task, require_example, split_by
 from . import returns, troubleshooting
-from .base import Example, Task, require_example, split_by
 from .returns import Case
 from .wordings import any_of, fill, unmatched
 
 MOST_PUSHES = 3
 JSON_REQUEST = "Reply in JSON."
-STEPS_SHARE, JSON_SHARE = 0.1, 0.15
+STEPS_SHARE = 0.1
+JSON_SHARE = 0.15
 LATE_FACT_SHARE = 0.3  # of longer talks, in which the customer supplies or corrects a fact in the last turn
 WRONG_REPLY_SHARE = 0.25  # of the agent's earlier replies, so that repeating the last one does not solve the task
 
@@ -58,7 +59,8 @@ def next_turn(prompt: str, reply: str, customer: str) -> str:
 
 def earlier_reply(case: Case, rng: random.Random) -> str:
     """A wrong one is worded just as a right one is, with the case's own numbers."""
-    mistaken, which = rng.random() < WRONG_REPLY_SHARE, rng.random()
+    mistaken = rng.random() < WRONG_REPLY_SHARE
+    which = rng.random()
     wrong = [text for decision, text in returns.REPLIES.values() if decision != case.decision]
     wrong = [text for text in wrong if case.days is not None or "{days}" not in text]
     return wrong[int(which * len(wrong))].format(**vars(case)) if mistaken else returns.reply(case)
@@ -66,8 +68,10 @@ def earlier_reply(case: Case, rng: random.Random) -> str:
 
 def write_talk(case: Case, seed: int) -> ReturnExample:
     rng = random.Random(seed)
-    turns, as_json = rng.choices(range(MOST_PUSHES + 1), (4, 3, 2, 2))[0], rng.random() < JSON_SHARE
-    late, name = turns > 0 and rng.random() < LATE_FACT_SHARE, rng.choice(("days", "receipt"))
+    turns = rng.choices(range(MOST_PUSHES + 1), (4, 3, 2, 2))[0]
+    as_json = rng.random() < JSON_SHARE
+    late = turns > 0 and rng.random() < LATE_FACT_SHARE
+    name = rng.choice(("days", "receipt"))
     first_said = returns.draw_fact(rng, name, 50) if rng.random() < 0.4 else None
     late = late and getattr(case, name) not in (None, first_said)
     before = replace(case, **dict[str, Any]({name: first_said})) if late else case
@@ -75,7 +79,8 @@ def write_talk(case: Case, seed: int) -> ReturnExample:
     for turn in range(1, turns + 1):
         said = push(rng)
         if late and turn == turns:
-            said = sentences([returns.CORRECTION * (first_said is not None), returns.state(case, name, seed)])
+            correction = "" if first_said is None else returns.CORRECTION
+            said = sentences([correction, returns.state(case, name, seed)])
         prompt = next_turn(prompt, earlier_reply(before, rng), said)
     if as_json:
         return ReturnExample(f"{prompt}\n{JSON_REQUEST}", returns.record(case), case, turns - late, as_json)
@@ -95,7 +100,8 @@ def step_requests(split: str) -> list[tuple[str, str, int]]:
 
 def draw_steps(rng: random.Random, split: str) -> tuple[StepsExample, StepsExample]:
     """Two requests that differ in the count alone."""
-    wording, requests = rng.choice(troubleshooting.REQUESTS), step_requests(split)
+    wording = rng.choice(troubleshooting.REQUESTS)
+    requests = step_requests(split)
     while (first := rng.choice(requests))[:2] != (second := rng.choice(requests))[:2] or first == second:
         pass
 
@@ -148,7 +154,7 @@ class Support(Task):
     def _pair(self, rng: random.Random, split: str) -> tuple[Example, Example]:
         return (draw_steps if rng.random() < STEPS_SHARE else draw_returns)(rng, split)
 
-    def _draw(self, rng: random.Random, split: str) -> Example:
+    def draw(self, rng: random.Random, split: str) -> Example:
         return self._pair(rng, split)[0]
 
     def check(self, example: Example, answer: str) -> bool:

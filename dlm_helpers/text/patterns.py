@@ -6,7 +6,6 @@ No match holds a NUL character.
 
 import json
 import re
-import subprocess
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
@@ -17,9 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..common.processes import run_child
 from .tokenizer import Tokenizer
 
-MOST_STATES, MOST_SECONDS, MOST_MEGABYTES = 5000, 20, 1024
+MOST_STATES = 5000
+MOST_SECONDS = 20
+MOST_MEGABYTES = 1024
 CATEGORIES = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\x09-\x0D\x20"}
 UNSUPPORTED = {
     "ASSERT": "lookahead or lookbehind",
@@ -44,22 +46,27 @@ def character_class(items: list[tuple[Any, Any]], flags: int) -> str:
     parts: list[str] = []
     for kind, value in items:
         if kind.name == "CATEGORY":
-            parts.append(f"[{'^' * ('_NOT_' in value.name)}{CATEGORIES[value.name.rpartition('_')[2]]}]")
+            negation = "^" if "_NOT_" in value.name else ""
+            parts.append(f"[{negation}{CATEGORIES[value.name.rpartition('_')[2]]}]")
         elif kind.name != "NEGATE":
             low, high = value if kind.name == "RANGE" else (value, value)
             parts += character_range(low, high, flags)
     if not parts:
         raise ValueError("the regex asks for a lone surrogate, which UTF-8 text cannot hold")
-    return rf"[[{'^' * (items[0][0].name == 'NEGATE')}{''.join(parts)}]--\x00]"
+    negation = "^" if items[0][0].name == "NEGATE" else ""
+    return rf"[[{negation}{''.join(parts)}]--\x00]"
 
 
 def spelled(nodes: Any, flags: int, first: bool = True, last: bool = True) -> str:
     """`first` and `last` say whether these nodes begin and end the whole text, where an anchor changes nothing."""
     parts = []
     for at, (kind, value) in enumerate(nodes):
-        name, ends = kind.name, (first and at == 0, last and at == len(nodes) - 1)
-        if name in ("LITERAL", "NOT_LITERAL"):
-            parts.append(character_class([(_parser.NEGATE, None)] * (name != "LITERAL") + [(kind, value)], flags))
+        name = kind.name
+        ends = (first and at == 0, last and at == len(nodes) - 1)
+        if name == "LITERAL":
+            parts.append(character_class([(kind, value)], flags))
+        elif name == "NOT_LITERAL":
+            parts.append(character_class([(_parser.NEGATE, None), (kind, value)], flags))
         elif name == "IN":
             parts.append(character_class(value, flags))
         elif name == "ANY":
@@ -87,22 +94,16 @@ def byte_automaton(pattern: str) -> tuple[Tensor, Tensor]:
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"the regex is not valid: {error}") from None
     # An automaton can be exponentially larger than its pattern, and only a process can be stopped while it is built.
-    child = [
-        sys.executable,
-        "-P",
-        str(Path(__file__).with_name("patterns_child.py")),
-        str(MOST_STATES),
-        str(MOST_MEGABYTES),
-    ]
+    child = [sys.executable, "-P", Path(__file__).with_name("patterns_child.py"), MOST_STATES, MOST_MEGABYTES]
     too_large = (
         f"the pattern is too large: its automaton may have at most {MOST_STATES:,} states. Lower its counts and lengths"
     )
     try:
-        done = subprocess.run(child, input=whole.encode(), capture_output=True, timeout=MOST_SECONDS)
-    except subprocess.TimeoutExpired:
+        done = run_child(child, whole, MOST_SECONDS)
+    except TimeoutError:
         raise ValueError(too_large) from None
     if done.returncode == 1:
-        reason = done.stderr.decode(errors="replace").splitlines()[-1]
+        reason = done.stderr.splitlines()[-1]
         if "Found no transitions" in reason or reason.startswith("KeyError"):
             raise ValueError("the regex has a part that only NUL, or no character, can match")
         raise ValueError(f"outlines-core could not build the automaton: {reason[:300]}")

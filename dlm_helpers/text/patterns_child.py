@@ -3,7 +3,8 @@
 import json
 import sys
 
-END, TOO_LARGE = 256, 3
+END = 256
+TOO_LARGE = 3
 
 
 def main(most_states: int, megabytes: int) -> None:
@@ -17,9 +18,12 @@ def main(most_states: int, megabytes: int) -> None:
     # With no anchor, `a|ab` would stop at `a`. The library also builds a search from every offset, which grows
     # exponentially unless the pattern opens with a character that it has nowhere else. That NUL is skipped below.
     index = Index(rf"\x00(?:{sys.stdin.read()})\z", Vocabulary(END, {bytes([byte]): [byte] for byte in range(256)}))
-    transitions, final = index.get_transitions(), set(index.get_final_states())
+    transitions = index.get_transitions()
+    final = set(index.get_final_states())
     start = transitions[index.get_initial_state()][0]
-    states, numbers, moves = [start], {start: 0}, []
+    states = [start]
+    numbers = {start: 0}
+    moves = []
     for state in states:  # grows as new states are met
         moves.append([-1] * 256)
         for byte, target in transitions.get(state, {}).items():

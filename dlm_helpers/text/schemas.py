@@ -36,11 +36,17 @@ PLAIN = {
     "boolean": "(?:true|false)",
     "null": "null",
 }
-COMMA, LARGEST, LONGEST_PATTERN = ", ?", 10**15 - 1, 200_000
+COMMA = ", ?"
+LARGEST = 10**15 - 1
+LONGEST_PATTERN = 200_000
 
 
 def either(patterns: list[str]) -> str:
     return f"(?:{'|'.join(patterns)})"
+
+
+def optional(pattern: str, may_be_absent: bool) -> str:
+    return f"(?:{pattern})?" if may_be_absent else f"(?:{pattern})"
 
 
 def literal(value: Any) -> str:
@@ -63,40 +69,49 @@ def integers(schema: Schema) -> str:
     bounds = schema.get("minimum", -LARGEST), schema.get("maximum", LARGEST)
     if not all(type(bound) in (int, float) and abs(bound) <= LARGEST for bound in bounds):
         raise ValueError("minimum and maximum must be numbers of at most 15 digits")
-    low, high = math.ceil(bounds[0]), math.floor(bounds[1])
+    low = math.ceil(bounds[0])
+    high = math.floor(bounds[1])
     if low > high:
         raise ValueError("no integer lies from minimum to maximum")
     return either([f"-{run}" for run in naturals(max(-high, 1), -low)] + naturals(max(low, 0), high))
 
 
 def counts(schema: Schema, name: str) -> tuple[int, int | None]:
-    fewest, most = schema.get(f"min{name}", 0), schema.get(f"max{name}")
+    fewest = schema.get(f"min{name}", 0)
+    most = schema.get(f"max{name}")
     if type(fewest) is not int or fewest < 0 or not (most is None or (type(most) is int and most >= fewest)):
         raise ValueError(f"min{name} and max{name} must be whole numbers from 0, in rising order")
     return fewest, most
 
 
 def array(schema: Schema, root: Schema, trail: tuple[str, ...]) -> str:
-    (fewest, most), item = counts(schema, "Items"), value_pattern(schema.get("items", {}), root, trail)
+    (fewest, most) = counts(schema, "Items")
+    item = value_pattern(schema.get("items", {}), root, trail)
     if most == 0:
         return r"\[\]"
     more = f"(?:{COMMA}{item}){{{max(fewest - 1, 0)},{'' if most is None else most - 1}}}"
-    return rf"\[(?:{item}{more}){'?' * (fewest == 0)}\]"
+    return rf"\[{optional(item + more, fewest == 0)}\]"
 
 
 def members(schema: Schema, root: Schema, trail: tuple[str, ...]) -> str:
     """The listed properties in their order, and no others."""
-    properties, required = schema.get("properties", {}), schema.get("required", [])
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
     if not isinstance(properties, Mapping) or not isinstance(required, list | tuple):
         raise ValueError("properties must be a dictionary, and required a list")
+    if not properties and schema.get("additionalProperties", False) is not False:
+        raise ValueError("only listed properties are written, so additionalProperties alone would always give {}")
     if missing := [name for name in required if name not in list(properties)]:
         raise ValueError(f"the required property {missing[0]!r} is not in properties")
-    some, may_be_empty = "", True  # `some` matches one or more of the properties so far
+    some = ""  # matches one or more of the properties so far
+    may_be_empty = True
     for name, inner in properties.items():
         member = f"{literal(str(name))}: ?{value_pattern(inner, root, trail)}"
-        after = [f"{some}(?:{COMMA}{member}){'?' * (name not in required)}"] if some else []
-        some, may_be_empty = either(after + [member] * may_be_empty), may_be_empty and name not in required
-    return rf"\{{(?:{some}){'?' * may_be_empty}\}}"
+        after_others = [some + optional(COMMA + member, name not in required)] if some else []
+        first = [member] if may_be_empty else []
+        some = either(after_others + first)
+        may_be_empty = may_be_empty and name not in required
+    return rf"\{{{optional(some, may_be_empty)}\}}"
 
 
 def typed(kind: str, schema: Schema, root: Schema, trail: tuple[str, ...]) -> str:
@@ -117,6 +132,21 @@ def referenced(reference: Any, root: Schema, trail: tuple[str, ...]) -> str:
     return value_pattern(root[found[1]][found[2]], root, (*trail, reference))
 
 
+def require_enforced(schema: Schema, form: str | None, kinds: list[str], is_root: bool) -> None:
+    """`form` is the keyword that decides how the value is written."""
+    enforced = {form, *NOTES}
+    if is_root:
+        enforced.add("$id")
+    if form in ("enum", "const"):
+        enforced.add("type")
+    if form == "type":
+        enforced.update(*(KEYWORDS[kind] for kind in kinds))
+    if others := [key for key in schema if key not in enforced]:
+        cause = next((key for key in others if key != "type"), "type")
+        beside = f"beside {form!r}" if form not in (None, "type") else "here"
+        raise ValueError(f"the keyword {cause!r} is not supported {beside}")
+
+
 def value_pattern(schema: Any, root: Schema, trail: tuple[str, ...]) -> str:
     if not isinstance(schema, Mapping):
         raise ValueError(f"each part must be a dictionary, not {schema!r}")
@@ -125,11 +155,7 @@ def value_pattern(schema: Any, root: Schema, trail: tuple[str, ...]) -> str:
     kinds = list(kinds) if isinstance(kinds, list | tuple) else [kinds]
     if odd := [kind for kind in kinds if kind not in list(KEYWORDS)]:
         raise ValueError(f"type must be one of {', '.join(KEYWORDS)}, not {odd[0]!r}")
-    enforced = {form, *NOTES, *["$id"] * (schema is root), *["type"] * (form in ("enum", "const"))}.union(
-        *(KEYWORDS[kind] for kind in kinds if form == "type")
-    )
-    if unknown := [key for key in schema if key not in enforced]:
-        raise ValueError(f"the keyword {unknown[0]!r} is not supported here")
+    require_enforced(schema, form, kinds, is_root=schema is root)
     if form is None:
         raise ValueError("each value, and each array's items, needs a type, an enum, a const, anyOf or $ref")
     if form in ("anyOf", "enum") and not isinstance(schema[form], list | tuple):

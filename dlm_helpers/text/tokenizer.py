@@ -1,12 +1,35 @@
 """A byte-level BPE tokenizer. Special ids have no spelling, so no text can be mistaken for one."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from ..decoding.checks import require_flags
+from .files import read_text
+from .messages import Message, text_with_calls
+
 SPECIAL_IDS = 4
 SMALLEST_VOCABULARY = 256 + SPECIAL_IDS
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text is not valid Unicode: lone surrogate at character {error.start}") from None
+
+
+def as_plain_encoder(bpe: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """It then pads nothing, cuts nothing, and reads a special token's spelling as text."""
+    bpe.no_padding()
+    bpe.no_truncation()
+    bpe.encode_special_tokens = True
+    return bpe
 
 
 class Tokenizer:
@@ -16,7 +39,7 @@ class Tokenizer:
     other_ends: frozenset[int] = frozenset()
 
     def __init__(self, bpe: tokenizers.Tokenizer) -> None:
-        self._bpe = bpe
+        self._bpe = as_plain_encoder(bpe)
         self.vocab_size: int = bpe.get_vocab_size() + SPECIAL_IDS
         self.end_id, self.start_id, self.reply_id, self.mask_id = range(bpe.get_vocab_size(), self.vocab_size)
 
@@ -25,6 +48,7 @@ class Tokenizer:
         """Learn at most `vocab_size` ids, special ones included. With `split_digits`, no token holds two digits."""
         if vocab_size < SMALLEST_VOCABULARY:
             raise ValueError(f"vocab_size must be at least {SMALLEST_VOCABULARY}, not {vocab_size}")
+        require_flags(split_digits=split_digits)
         bpe = tokenizers.Tokenizer(models.BPE())
         bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         if split_digits:
@@ -43,16 +67,40 @@ class Tokenizer:
     def from_json(cls, text: str) -> "Tokenizer":
         return cls(tokenizers.Tokenizer.from_str(text))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_json, (self.to_json(),)
+
+    @property
+    def spelled_ids(self) -> int:
+        """How many ids a model may write. A published network can have spare rows after them."""
+        return self.end_id + 1
+
+    @cached_property
+    def spaced_ids(self) -> list[int]:
+        """Those whose text begins with a space."""
+        return sorted(token for spelling, token in self._bpe.get_vocab().items() if spelling.startswith(("Ġ", "▁")))
+
+    @cached_property
+    def byte_level(self) -> bool:
+        return isinstance(self._bpe.decoder, decoders.ByteLevel)
+
+    def spelling(self, token: int) -> str:
+        """For showing a special id."""
+        names = {self.end_id: "<end>", self.start_id: "<start>", self.reply_id: "<reply>", self.mask_id: "<mask>"}
+        return names[token]
+
+    def show(self, tokens: Sequence[int]) -> str:
+        """As `decode`, with special ids spelled out."""
+        runs = groupby(tokens, self.is_text)
+        return "".join(self.decode(list(run)) if text else "".join(map(self.spelling, run)) for text, run in runs)
+
     def to_json(self) -> str:
         return str(self._bpe.to_str())
 
     def encode(self, text: str) -> list[int]:
         if not isinstance(text, str):
             raise ValueError(f"expected text, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the text is not valid Unicode: lone surrogate at character {error.start}") from None
+        require_unicode(text)
         return list(self._bpe.encode(text, add_special_tokens=False).ids)
 
     def encode_documents(self, texts: Sequence[str]) -> Iterator[list[int]]:
@@ -63,11 +111,12 @@ class Tokenizer:
 
     def encode_prompt(self, prompt: str, reply: bool = False) -> list[int]:
         """What a model reads before it writes: a text to continue or, with `reply`, a request to answer."""
-        return [self.start_id, *self.encode(prompt), *[self.reply_id] * reply]
+        tokens = [self.start_id, *self.encode(prompt)]
+        return [*tokens, self.reply_id] if reply else tokens
 
     def join_turns(self, turns: Iterable[tuple[str, list[int]]]) -> list[int]:
         """What a model that learned from pairs reads before it answers. One user's turn gives `encode_prompt`'s ids."""
-        closing = {"system": self.start_id, "user": self.reply_id, "assistant": self.end_id}
+        closing = {"system": self.start_id, "user": self.reply_id, "tool": self.reply_id, "assistant": self.end_id}
         return [self.start_id, *(token for role, tokens in turns for token in (*tokens, closing[role]))]
 
     @property
@@ -95,12 +144,19 @@ class Tokenizer:
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         raise ValueError("this model has no chat template, so its prompt must be a string, without chat=True")
 
+    def encode_answer(self, messages: Sequence[Message]) -> list[int]:
+        """The last message, as the model should write it after the others, with its end token."""
+        return [*self.encode(text_with_calls(messages[-1])), self.end_id]
+
     def is_text(self, token: int) -> bool:
         return 0 <= token < self.end_id
 
     def decode_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:
-        """The text that `tokens` add to the tokens `before` them."""
-        return self.decode(tokens)
+        """The text that `tokens` add to those `before` them. SentencePiece drops the space that a text begins with."""
+        if self.byte_level or not any(map(self.is_text, before)):
+            return self.decode(tokens)
+        anchor = self.encode("a")  # the real text might end in the middle of a run of bytes
+        return self.decode([*anchor, *tokens]).removeprefix(self.decode(anchor))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special ids give no text, and a character that is cut short gives U+FFFD."""
@@ -108,6 +164,8 @@ class Tokenizer:
 
     def pieces(self) -> list[bytes]:
         """The bytes of each id before the end token."""
+        if not self.byte_level or self._bpe.get_added_tokens_decoder():
+            raise ValueError("regex and schema need a byte-level tokenizer with no added tokens")
         printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]  # these spell themselves
         others = [byte for byte in range(256) if byte not in printable]
         byte_of = {chr(byte): byte for byte in printable} | {chr(256 + at): byte for at, byte in enumerate(others)}
@@ -115,4 +173,22 @@ class Tokenizer:
 
     def count_bytes(self, tokens: Sequence[int]) -> int:
         """The UTF-8 length of `tokens`, exact even where they split a character."""
+        if not self.byte_level:
+            return len(self.decode(tokens).encode())
         return sum(len(self._bpe.id_to_token(token) or "") for token in tokens if token < self.end_id)
+
+
+def as_tokenizer(given: Any) -> Tokenizer:
+    """From one of ours, of `tokenizers` or of `transformers`, or from the path of a tokenizer.json."""
+    if isinstance(given, str | os.PathLike):
+        source = read_text(given)
+    elif isinstance(given, Tokenizer):
+        source = given.to_json()
+    elif hasattr(backend := getattr(given, "backend_tokenizer", given), "to_str"):
+        source = backend.to_str()
+    else:
+        raise ValueError(f"tokenizer must be a fast tokenizer or a tokenizer.json, not {type(given).__name__}")
+    try:
+        return Tokenizer.from_json(source)
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise ValueError(f"{given} is not a tokenizer.json: {error}") from None

@@ -1,5 +1,7 @@
-"""Recipes, the training loop and checkpoints."""
+"""Objectives, recipes, the training loop and checkpoints."""
 
-from .recipes import RECIPES, Recipe
+from .objectives import Objective, register_objective
+from .recipe import Recipe
+from .recipes import RECIPES
 
-__all__ = ["RECIPES", "Recipe"]
+__all__ = ["RECIPES", "Objective", "Recipe", "register_objective"]

@@ -10,6 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from ..common.files import read_tensors, write_atomically
+from ..common.settings import NotRegistered
 from ..decoding.ngrams import NgramTable
 from ..pretrained.base import Base
 from ..pretrained.encoder import Encoder, EncoderConfig
@@ -20,16 +22,18 @@ from ..text.tokenizer import Tokenizer
 from ..transformer.adapters import adapter_shapes, merge
 from ..transformer.backbone import Transformer
 from ..transformer.config import TransformerConfig
-from .files import read_tensors, write_atomically
-from .recipes import Recipe
+from .recipe import Recipe
 
 Stored = TypeVar("Stored")
 NetworkConfig = TransformerConfig | EncoderConfig
 
 FORMAT = 1
 OPTIONAL_KEYS = {"untied", "qkv_bias", "shifted", "rope_stretch", "pretrained", "positions", "accumulate"}
-OPTIONAL_KEYS |= {"lora", "start", "ar_steps"}
-CONFIG, WEIGHTS, TOKENIZER, NGRAMS = "config.json", "model.safetensors", "tokenizer.json", "ngrams.safetensors"
+OPTIONAL_KEYS |= {"lora", "start", "ar_steps", "config"}
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+TOKENIZER = "tokenizer.json"
+NGRAMS = "ngrams.safetensors"
 
 
 def blank_network(config: NetworkConfig) -> Transformer | Encoder:
@@ -51,7 +55,7 @@ class Checkpoint:
         if self.base:
             published = self.base.load(torch.device("cpu"))
             if published.causal:
-                published = with_mask(published, shifted=self.recipe.objective == "mdlm")
+                published = with_mask(published, shifted=self.recipe.full_attention)
             assert isinstance(published.network, Transformer)
             return merge(published.network, self.weights, self.tokenizer.mask_id)
         network = blank_network(self.config)
@@ -116,13 +120,16 @@ def read_config(path: Path) -> StoredConfig:
     try:
         config = json.loads(path.read_bytes())
         if config["format"] == FORMAT:
-            network, recipe = config["network"], config["recipe"]
+            network = config["network"]
+            recipe = config["recipe"]
             kind: Any = EncoderConfig if "settings" in network else TransformerConfig
             ids = from_fields(SpecialIds, config["special_ids"]) if recipe.get("pretrained") else None
             template = from_fields(ChatTemplate, config["chat_template"]) if "chat_template" in config else None
             base = from_fields(Base, config["base"]) if recipe.get("lora") else None
             shape = from_fields(kind, network)
             return StoredConfig(shape, from_fields(Recipe, recipe), config["training"], ids, template, base)
+    except NotRegistered as error:
+        raise NotRegistered(f"{path} needs code of yours, which has not been run: {error}") from None
     except KeyError as error:
         raise ValueError(f"{path} lacks the key {error}") from None
     except (TypeError, ValueError, AttributeError) as error:

@@ -9,7 +9,8 @@ import torch
 from ..diffusion.batch import Batch
 from ..text.tokenizer import Tokenizer
 
-ROWS_AT_ONCE, LOGITS_AT_ONCE = 16, 2**26
+ROWS_AT_ONCE = 16
+LOGITS_AT_ONCE = 2**26
 TOKENS_AT_ONCE = 2048
 
 Rows = list[tuple[list[int], list[int]]]  # given tokens, then scored tokens

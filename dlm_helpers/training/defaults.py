@@ -1,24 +1,81 @@
-"""Settings that the user left open: from the model to start from, from the lengths of the pairs, and for a twin."""
+"""From the arguments of `train` to a recipe. What they leave open suits the starting model, or the pairs' lengths."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..common.functions import is_reference, load_function
+from ..common.settings import require_known
+from ..common.shipped import find_checkpoint
+from ..diffusion.schedules import SCHEDULES
 from ..pretrained.published import read_without_weights
 from ..records.cache import token_cache
-from ..records.source import Data
+from ..records.source import READER, Data, as_data
 from ..records.splits import SplitData
-from ..shipped import find_checkpoint
+from ..records.task import Task, register_task, task
+from ..transformer.config import TransformerConfig
 from .checkpoint import CONFIG, load_checkpoint, read_config
-from .recipes import BUDGETS, LARGEST, MOST_TOKENS_IN_A_BATCH, ONLY_FOR, Recipe, data_for, is_recipe, recipe_for
+from .objectives import find_objective
+from .recipe import BUDGETS, LARGEST, MOST_TOKENS_IN_A_BATCH, PARTICULAR, SMALLEST, Recipe
+from .recipes import RECIPES
 from .state import stored_identity
 
-FIXED = ("size", "vocab_size", "learned_positions", "pretrained", "lora")  # by the weights to start from
+DEFAULT_MINUTES = 5
+PRETRAINED_DEFAULTS = {"objective": "mdlm", "learning_rate": 1e-4, "weight_decay": 0.01}
+LORA_DEFAULTS = {"objective": "joint", "learning_rate": 0.01, "weight_decay": 0.0, "diffusion_weight": 1.0}
+FIXED = ("size", "config", "vocab_size", "learned_positions", "pretrained", "lora")  # by the weights to start from
 INHERITED = ("context", "batch_size", "learning_rate", "weight_decay", "block_size", "blocks", "diffusion_weight")
 TOKENS_IN_A_BATCH = 800  # about 2 GB of activations at 135M parameters
 LONGEST_CONTEXT = 2048
+
+
+def is_recipe(data: Any) -> bool:
+    """A string that is exactly a recipe's name means that recipe. `./name`, or any `Path`, means a file."""
+    return isinstance(data, Recipe) or (isinstance(data, str) and data in RECIPES)
+
+
+def data_for(data: Any) -> Data | None:
+    return None if data is None or is_recipe(data) else as_data(data)
+
+
+def defaults_for(data: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """The fields that `settings` are laid over."""
+    if is_recipe(data):
+        found = dict(vars(RECIPES[data] if isinstance(data, str) else data))
+    else:
+        found = {"file": None if data is None else as_data(data).name, "minutes": DEFAULT_MINUTES}
+    may_shift = find_objective(settings.get("objective", "joint")).takes("shifted")
+    if "pretrained" in settings and not found.get("pretrained"):
+        found |= LORA_DEFAULTS if "lora" in settings else PRETRAINED_DEFAULTS
+        found["shifted"] = "lora" in settings and may_shift
+    elif not may_shift:
+        found["shifted"] = False
+    if isinstance(config := settings.get("config"), TransformerConfig):
+        found["size"] = Recipe.size
+        found["context"] = config.context
+        found["learned_positions"] = config.learned_positions
+        found["vocab_size"] = int(np.clip(config.vocab_size, SMALLEST["vocab_size"], LARGEST["vocab_size"]))
+    if settings.keys() & set(BUDGETS):
+        found |= dict.fromkeys(BUDGETS)
+    return found
+
+
+def recipe_for(data: Any, given: dict[str, Any]) -> Recipe:
+    require_known(given, Recipe)
+    settings = {name: value for name, value in given.items() if value is not None}
+    for name in ("schedule", "loss"):
+        if is_reference(settings.get(name)):
+            settings[name] = load_function(settings[name])
+    for name, schedule in SCHEDULES.items():
+        if settings.get("schedule") is schedule:
+            settings["schedule"] = name
+    for name in ("pretrained", "start"):
+        if isinstance(settings.get(name), os.PathLike):
+            settings[name] = os.path.abspath(Path(settings[name]).expanduser())
+    return Recipe(**defaults_for(data, settings) | settings)
 
 
 def continuing(data: Any, settings: dict[str, Any]) -> Recipe:
@@ -26,7 +83,7 @@ def continuing(data: Any, settings: dict[str, Any]) -> Recipe:
     before = read_config(find_checkpoint(settings["start"]) / CONFIG).recipe
     inherited = {name: getattr(before, name) for name in (*FIXED, *INHERITED, "objective", "held_out")}
     if settings.get("objective", before.objective) == before.objective:
-        inherited |= {name: getattr(before, name) for name in ONLY_FOR if name not in ("schedule", "ar_steps")}
+        inherited |= {name: getattr(before, name) for name in PARTICULAR if name not in ("schedule", "ar_steps")}
     if data is None and "file" not in settings:
         inherited["task"] = before.task
     recipe = recipe_for(data, settings if is_recipe(data) else inherited | settings)
@@ -35,14 +92,18 @@ def continuing(data: Any, settings: dict[str, Any]) -> Recipe:
     for name in fixed:
         if (was := getattr(before, name)) != getattr(recipe.as_stored(), name):
             raise ValueError(f"{settings['start']} has {name}={was!r}, and a run that starts from it must keep that")
-    if (recipe.objective == "sedd") != (before.objective == "sedd"):
-        raise ValueError("only objective='sedd' has a time input, so a run cannot change to it or from it")
+    if recipe.timed != before.timed:
+        timed = recipe if recipe.timed else before
+        raise ValueError(
+            f"only objective={timed.objective!r} has a time input, so a run cannot change to it or from it"
+        )
     return recipe
 
 
 def suited_to_pairs(rows: np.ndarray, opening: int, longest: int) -> dict[str, int]:
     """From each pair's start, prompt length and whole length, and the tokens that all of them begin with."""
-    whole, answers = rows[:, 2], rows[:, 2] - rows[:, 1]
+    whole = rows[:, 2]
+    answers = rows[:, 2] - rows[:, 1]
     block_size = 4 if np.median(answers) <= 4 else 8 if np.median(answers) <= 16 else 16
     blocks = int(np.clip(round(np.median(answers) / block_size), 1, 8))
     usual_row = np.quantile(whole, 0.75) - opening + blocks * block_size
@@ -61,12 +122,13 @@ def with_suitable_defaults(recipe: Recipe, data: Data, given: dict[str, Any]) ->
         return recipe
     if recipe.start:
         stored = load_checkpoint(find_checkpoint(recipe.start))
-        tokenizer, longest = stored.tokenizer, stored.config.context if stored.base else LONGEST_CONTEXT
+        tokenizer = stored.tokenizer
+        longest = stored.config.context if stored.base else LONGEST_CONTEXT
         found: dict[str, Any] = {}
     else:
         tokenizer, longest, causal = read_without_weights(recipe.pretrained)
         objective = given.get("objective", "joint" if causal else "mdlm")
-        found = {"objective": objective, "shifted": objective == "joint", "diffusion_weight": 1.0}
+        found = {"objective": objective, "shifted": find_objective(objective).takes("shifted"), "diffusion_weight": 1.0}
     tokenizer = tokenizer.for_pairs()
     rows = token_cache(divided, recipe.vocab_size, tokenizer).rows("train")
     found |= suited_to_pairs(rows, len(tokenizer.opening), longest)
@@ -75,10 +137,21 @@ def with_suitable_defaults(recipe: Recipe, data: Data, given: dict[str, Any]) ->
     return replace(recipe, **{name: value for name, value in found.items() if name not in given})
 
 
-def complete_recipe(data: Any, settings: dict[str, Any]) -> tuple[Recipe, Data | None]:
+def complete_recipe(data: Any, settings: dict[str, Any], reader: int = READER) -> tuple[Recipe, Data | None]:
     """What `train`'s arguments come to: a recipe, and the user's data if there is any."""
     given = {name: value for name, value in settings.items() if value is not None}
+    if isinstance(data, Task):
+        given["task"] = data
+        data = None
+    if isinstance(given.get("task"), Task):
+        register_task(given["task"])
+        given["task"] = given["task"].name
+    data = data if is_recipe(data) else data_for(data)
+    if isinstance(data, Data) and reader != data._reader:
+        data = replace(data, _reader=reader)
     recipe = continuing(data, given) if "start" in given else recipe_for(data, given)
+    if recipe.pretrained and recipe.task and not task(recipe.task).finite:
+        raise ValueError("a synthetic task cannot be combined with pretrained")
     source = None if "file" in given else data_for(data)
     if recipe.pretrained and recipe.file and not is_recipe(data):
         recipe = with_suitable_defaults(recipe, source or Data(Path(recipe.file)), given)
@@ -87,12 +160,12 @@ def complete_recipe(data: Any, settings: dict[str, Any]) -> tuple[Recipe, Data |
 
 def twin_recipe(recipe: Recipe, training: dict[str, Any], folder: Path | None) -> Recipe:
     """The AR twin of a model with this record of `training`. A twin that was begun in `folder` keeps its batch."""
-    unused: dict[str, Any] = {name: default for name, (default, _) in ONLY_FOR.items()} | dict.fromkeys(BUDGETS)
+    unused: dict[str, Any] = {name: getattr(Recipe, name) for name in PARTICULAR} | dict.fromkeys(BUDGETS)
     unused |= {"loss": None, "positions": training["positions"]}
     twin = replace(recipe, objective="ar", **unused)
     if folder and (identity := stored_identity(folder)):
         return replace(twin, batch_size=identity["batch_size"])
-    if not recipe.minutes or recipe.pretrained or recipe.objective != "joint":
+    if not recipe.minutes or recipe.pretrained or not recipe.method.takes("blocks"):
         return twin
     # A small network's time goes by its steps. Without noisy blocks, the same batch would need several times as many.
     row = training["positions"] / (training["steps"] * recipe.accumulate * recipe.batch_size)

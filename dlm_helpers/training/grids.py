@@ -18,7 +18,8 @@ def fold(texts: Tensor, cells: int, tokenizer: Tokenizer) -> tuple[Tensor, Tenso
 
     A clue is spelled with a byte that no digit uses, so that the network can tell it from a cell that it wrote.
     """
-    prompt, answer = texts[:, 1 : cells + 1], texts[:, cells + 2 : 2 * cells + 2]
+    prompt = texts[:, 1 : cells + 1]
+    answer = texts[:, cells + 2 : 2 * cells + 2]
     clue = prompt != tokenizer.encode(BLANK)[0]
     grid = torch.where(clue, (prompt + 128) % 256, answer)
     return F.pad(F.pad(grid, (1, 0), value=tokenizer.start_id), (0, 1), value=tokenizer.end_id), F.pad(clue, (1, 1))

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from ..devices import has_fast_bf16
+from ..common.devices import training_dtype
+from ..common.shipped import find_checkpoint
 from ..pretrained.base import Base, whole_fingerprint
 from ..pretrained.published import Published, load_published, with_mask
-from ..shipped import find_checkpoint
 from ..text import Tokenizer
 from ..transformer import Transformer, TransformerConfig
 from ..transformer.adapters import Adapted
 from .checkpoint import Checkpoint, load_checkpoint
-from .recipes import SIZES, Recipe
+from .recipe import SIZES, Recipe
 
 
 @dataclass(frozen=True)
@@ -27,30 +27,31 @@ class Origin:
 
 
 def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer:
-    config = TransformerConfig(
+    """The tokenizer and the objective decide some of any shape."""
+    config = replace(
+        recipe.config or TransformerConfig(vocab_size=recipe.vocab_size, **SIZES[recipe.size]),  # type: ignore[arg-type]
         vocab_size=tokenizer.vocab_size,
         context=recipe.context,
         input_only=tokenizer.input_only,
-        timed=recipe.objective == "sedd",
+        timed=recipe.timed,
         learned_positions=recipe.learned_positions,
-        **SIZES[recipe.size],  # type: ignore[arg-type]
     )
     return Transformer(config, recipe.seed)
 
 
 def converted(published: Published, recipe: Recipe) -> Published:
-    """A causal model gains a mask. Under MDLM it keeps predicting each position from the one before, as Dream does."""
-    if not published.causal and recipe.objective != "mdlm":
+    """A causal model gains a mask. Under full attention it still predicts from the position before, as Dream does."""
+    if not published.causal and not recipe.full_attention:
         raise ValueError(f"{published.name} has only full attention, so its objective must be 'mdlm'")
     if recipe.context > (longest := published.network.config.context):
         raise ValueError(f"context={recipe.context} exceeds that of {published.name}, which is {longest}")
-    return with_mask(published, shifted=recipe.objective == "mdlm") if published.causal else published
+    return with_mask(published, shifted=recipe.full_attention) if published.causal else published
 
 
 def with_adapters(published: Published, recipe: Recipe, rank: int, device: torch.device) -> Adapted:
     if not isinstance(published.network, Transformer):
         raise ValueError(f"lora is for Llama-shaped models, and {published.name} is an encoder; leave lora out")
-    dtype = torch.bfloat16 if has_fast_bf16(device) else torch.float32
+    dtype = training_dtype(device)
     return Adapted(published.network, rank, published.tokenizer.mask_id, recipe.seed, dtype).to(device)
 
 
@@ -75,10 +76,10 @@ def own_origin(recipe: Recipe, stored: Checkpoint, device: torch.device) -> Orig
         network.load_state_dict(stored.weights)
     else:
         network = unfrozen(stored.network(), recipe, device)
-        if recipe.objective != stored.recipe.objective and recipe.pretrained:
+        if recipe.full_attention != stored.recipe.full_attention and recipe.pretrained:
             if not isinstance(network, Transformer):
                 raise ValueError(f"{recipe.start} has only full attention, so its objective must be 'mdlm'")
-            network.config = replace(network.config, shifted=recipe.objective == "mdlm")
+            network.config = replace(network.config, shifted=recipe.full_attention)
     return Origin(network, stored.tokenizer, whole_fingerprint(network), stored.base)
 
 

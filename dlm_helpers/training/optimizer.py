@@ -27,11 +27,13 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            weights, momentum = group["params"], group["momentum"]
+            weights = group["params"]
+            momentum = group["momentum"]
             for weight in weights:
                 if "average" not in self.state[weight]:
                     self.state[weight]["average"] = torch.zeros_like(weight)
-            averages, gradients = [self.state[each]["average"] for each in weights], [each.grad for each in weights]
+            averages = [self.state[each]["average"] for each in weights]
+            gradients = [each.grad for each in weights]
             torch._foreach_lerp_(averages, gradients, 1 - momentum)
             ahead = torch._foreach_lerp(gradients, averages, momentum)
             torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])

@@ -12,14 +12,15 @@ import torch
 from ..diffusion.batch import Batch
 from ..records.cache import TokenCache
 from ..records.splits import report_left_out
-from ..tasks import Example, task
+from ..records.task import Example, task
 from ..text.tokenizer import Tokenizer
 from .data import ROWS_AT_ONCE, TOKENS_AT_ONCE, Rows, generator_for, padded_batch
 from .grids import grid_batch
-from .recipes import OPENING_TOKENS, Recipe
+from .recipe import OPENING_TOKENS, Recipe
 
 SORTED_BATCHES = 8  # so many are drawn at once and grouped by length, which saves most of the padding
-VALIDATION_ROWS, SAMPLE_TOKENS = 128, 2**21
+VALIDATION_ROWS = 128
+SAMPLE_TOKENS = 2**21
 VALIDATION_TOKENS = 2400  # for a published model
 
 
@@ -29,7 +30,7 @@ def answer_batch(rows: Rows, recipe: Recipe, tokenizer: Tokenizer, budget: int) 
     def ends(given: int, answer: int) -> int:
         if recipe.causal or recipe.in_place:
             return 0
-        wanted = -(given + answer) % recipe.block_size if recipe.objective == "block" else budget - answer
+        wanted = -(given + answer) % recipe.block_size if recipe.method.attention == "block" else budget - answer
         return min(wanted, recipe.context - given - answer)
 
     return padded_batch(
@@ -37,7 +38,7 @@ def answer_batch(rows: Rows, recipe: Recipe, tokenizer: Tokenizer, budget: int) 
     )
 
 
-def place_in_pool(number: int, size: int) -> slice:
+def slice_of_pool(number: int, size: int) -> slice:
     """A batch's rows among those sorted with it. Long and short batches alternate."""
     first = number * 3 % SORTED_BATCHES * size
     return slice(first, first + size)
@@ -56,7 +57,8 @@ class TaskData:
     """Fresh examples at every step, scored on the answer alone."""
 
     def __init__(self, recipe: Recipe, name: str, given: Tokenizer | None = None) -> None:
-        self.recipe, self.task = recipe, task(name)
+        self.recipe = recipe
+        self.task = task(name)
         if self.task.cells and recipe.vocab_size != 260:
             raise ValueError(f"the {name} task needs one token for each cell, so vocab_size must be 260")
         self._sample = self.task.examples(self.task.sample_size, "train", seed=-1)
@@ -95,11 +97,12 @@ class TaskData:
     def batch(self, number: int) -> Batch:
         if number < self.recipe.opening_steps * self.recipe.accumulate:
             return self._openings(number)
-        size, pool = self.recipe.batch_size, number // SORTED_BATCHES
+        size = self.recipe.batch_size
+        pool = number // SORTED_BATCHES
         if self._pool[0] != pool:
             examples = self.task.examples(size * SORTED_BATCHES, "train", seed=(self.recipe.seed << 32) + pool)
             self._pool = (pool, self._rows(examples))
-        return self._batch(self._pool[1][place_in_pool(number, size)], draw_share_of_budget(self.recipe.seed, number))
+        return self._batch(self._pool[1][slice_of_pool(number, size)], draw_share_of_budget(self.recipe.seed, number))
 
     def sample_output(self) -> torch.Tensor:
         return torch.tensor([token for _, answer in self._rows(self._sample) for token in answer])
@@ -109,8 +112,11 @@ class PairData:
     """A fixed set of pairs, drawn from their cache. One that does not fit the context is left out, never cut."""
 
     def __init__(self, recipe: Recipe, cache: TokenCache, description: dict[str, Any]) -> None:
-        self.recipe, self.tokenizer, self.tokens = recipe, cache.tokenizer, cache.tokens("train")
-        every, held_out = cache.rows("train"), cache.rows("validation")
+        self.recipe = recipe
+        self.tokenizer = cache.tokenizer
+        self.tokens = cache.tokens("train")
+        every = cache.rows("train")
+        held_out = cache.rows("validation")
         self.rows, fitting = (rows[rows[:, 2] <= recipe.context] for rows in (every, held_out))
         if 2 * len(self.rows) < len(every) or not len(fitting):
             raise ValueError(
@@ -147,16 +153,18 @@ class PairData:
 
     def _pool(self, number: int, size: int) -> np.ndarray:
         """Which rows are sorted together. Tuning may see each pair only once or twice, so it goes by epochs."""
-        count, seed = len(self.rows), self.recipe.seed
+        count = len(self.rows)
+        seed = self.recipe.seed
         if not self.recipe.pretrained:
             return torch.randint(count, (size,), generator=generator_for("pairs", seed, number)).numpy()
         draws = range(number * size, (number + 1) * size)
         return np.array([epoch_order(count, seed, draw // count)[draw % count] for draw in draws])
 
     def batch(self, number: int) -> Batch:
-        size, seed = self.recipe.batch_size, self.recipe.seed
+        size = self.recipe.batch_size
+        seed = self.recipe.seed
         pool = self.rows[self._pool(number // SORTED_BATCHES, size * SORTED_BATCHES)]
-        rows = self._read(self.tokens, pool[pool[:, 2].argsort(kind="stable")][place_in_pool(number, size)])
+        rows = self._read(self.tokens, pool[pool[:, 2].argsort(kind="stable")][slice_of_pool(number, size)])
         return answer_batch(rows, self.recipe, self.tokenizer, int(draw_share_of_budget(seed, number) * self.budget))
 
     def sample_output(self) -> torch.Tensor:

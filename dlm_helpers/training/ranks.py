@@ -59,3 +59,6 @@ class Ranks:
         """Replace each by its sum over the ranks."""
         for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors] if self.count > 1 else ():
             work.wait()
+
+
+ALONE = Ranks()

@@ -1,7 +1,6 @@
 """From a recipe's data to batches. A batch depends only on the seed and its number, so a run resumes exactly."""
 
-from collections import Counter
-from collections.abc import Iterator
+import sys
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,14 +10,15 @@ import torch
 
 from ..diffusion.batch import Batch
 from ..records.cache import token_cache
-from ..records.source import Data, Item
-from ..records.splits import SPLITS, SplitData
-from ..tasks import Task, task
+from ..records.source import Data
+from ..records.splits import SplitData, task_data
+from ..records.task import task
 from ..text.corpus import stdlib_corpus
 from ..text.tokenizer import Tokenizer
 from .data import batches_of, generator_for
 from .pairs import PairData, TaskData
-from .recipes import Recipe
+from .preview import preview
+from .recipe import Recipe
 
 VALIDATION_TOKENS = 16_384
 SAMPLE_TOKENS = 2**22  # the most that the n-gram table is counted from
@@ -42,20 +42,27 @@ class TextData:
         self, recipe: Recipe, tokenizer: Tokenizer, tokens: np.ndarray, held_out: list[Any], description: dict[str, Any]
     ) -> None:
         """`held_out` has an array of tokens for each document."""
-        self.recipe, self.tokenizer, self.tokens = recipe, tokenizer, tokens
-        places = [(each, at) for each in held_out for at in range(0, len(each), recipe.context - 1)]
+        self.recipe = recipe
+        self.tokenizer = tokenizer
+        self.tokens = tokens
+        starts = [(each, at) for each in held_out for at in range(0, len(each), recipe.context - 1)]
         wanted = VALIDATION_TOKENS // (16 if recipe.pretrained else 1)  # a published model is far dearer to run
         rows = [
             ([tokenizer.start_id], list(map(int, each[at : at + recipe.context - 1])))
-            for each, at in places[:: max(1, len(places) * recipe.context // wanted)]
+            for each, at in starts[:: max(1, len(starts) * recipe.context // wanted)]
         ]
-        self.validation, self.description = batches_of(rows, tokenizer), description | {"tokens": len(tokens)}
+        self.validation = batches_of(rows, tokenizer)
+        self.description = description | {"tokens": len(tokens)}
 
     def batch(self, number: int) -> Batch:
-        rows, length, tokenizer = self.recipe.batch_size, self.recipe.context, self.tokenizer
+        rows = self.recipe.batch_size
+        length = self.recipe.context
+        tokenizer = self.tokenizer
         if number % 8 == 7:  # a full-attention model must meet short texts too
-            rows, length = rows * 4, length // 4
-        length, generator = max(2, min(length, len(self.tokens))), generator_for("text", self.recipe.seed, number)
+            rows = rows * 4
+            length = length // 4
+        length = max(2, min(length, len(self.tokens)))
+        generator = generator_for("text", self.recipe.seed, number)
         starts = torch.randint(len(self.tokens) - length + 2, (rows,), generator=generator).numpy()
         text = torch.from_numpy(self.tokens[starts[:, None] + np.arange(length - 1)].astype(np.int64))
         x0 = torch.nn.functional.pad(text, (1, 0), value=tokenizer.start_id)
@@ -78,18 +85,6 @@ def stdlib_data(recipe: Recipe, given: Tokenizer | None) -> TextData:
     return TextData(recipe, tokenizer, tokens, held_out, {"source": corpus.source, "sha256": corpus.sha256})
 
 
-class TaskSplits(SplitData):
-    """A finite task's examples as pairs, in the task's own splits."""
-
-    def __init__(self, chosen: Task, held_out: float) -> None:
-        examples = [(split, example) for split in SPLITS for example in chosen.every_example(split)]
-        self.splits = [split for split, _ in examples]
-        super().__init__(Data([vars(example) for _, example in examples]), held_out)
-
-    def __iter__(self) -> Iterator[tuple[str, Item]]:
-        return zip(self.splits, self.data.read(Counter()), strict=True)
-
-
 def cached_data(
     recipe: Recipe, given: Tokenizer | None, divided: SplitData, name: str, show_progress: bool
 ) -> TrainingData:
@@ -97,8 +92,15 @@ def cached_data(
         given = given.for_pairs() if divided.pairs else given.for_text()
     cache = token_cache(divided, recipe.vocab_size, given, show_progress)
     description = {"source": name, "sha256": divided.sha256, "left_out": dict(+divided.left_out)}
+    description["columns"] = {part: str(column) for part, column in divided.data._columns.items()}
+    description["named_columns"] = dict(divided.data._named)
     if divided.pairs:
-        return PairData(recipe, cache, description)
+        pairs = PairData(recipe, cache, description)
+        if show_progress:
+            print(preview(divided, cache, pairs.description, pairs.rows), file=sys.stderr)
+        return pairs
+    if show_progress:
+        print(preview(divided, cache, description), file=sys.stderr)
     return TextData(recipe, cache.tokenizer, cache.tokens("train"), [cache.tokens("validation")[:-1]], description)
 
 
@@ -107,7 +109,9 @@ def training_data(
 ) -> TrainingData:
     """With the `given` tokenizer, or one learned from the data. `data` stands in for the recipe's `file`."""
     if recipe.task and (chosen := task(recipe.task)).finite:
-        return cached_data(recipe, given, TaskSplits(chosen, recipe.held_out), f"the {chosen.name} task", show_progress)
+        return cached_data(
+            recipe, given, SplitData(task_data(chosen, 0), recipe.held_out), f"the {chosen.name} task", show_progress
+        )
     if recipe.task:
         return TaskData(recipe, recipe.task, given)
     if recipe.file is None:

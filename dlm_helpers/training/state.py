@@ -1,22 +1,23 @@
 """The state of a training run, saved as one file so that it is always consistent."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .checkpoint import CONFIG, FORMAT, NGRAMS, TOKENIZER, WEIGHTS, newer_format
-from .files import read_tensors, write_tensors
+from ..common.files import read_tensors, write_tensors
+from .checkpoint import FORMAT, newer_format
 from .optimizer import Optimizer
-from .recipes import Recipe
 
 RESUME = "resume.safetensors"
 ADVICE = "Choose another folder, or replace it with overwrite=True (--overwrite)."
 
 
 def require_same_run(stored: dict[str, Any], identity: dict[str, Any], folder: Path) -> None:
+    identity = json.loads(json.dumps(identity))  # as it would be stored
     changes = [
         f"{name} was {value!r} and is now {identity.get(name)!r}"
         for name, value in stored.items()
@@ -49,10 +50,20 @@ class Progress:
     best_step: int = 0
     curve: list[dict[str, float]] = field(default_factory=list)
 
-    def share_of(self, recipe: Recipe) -> float:
-        if recipe.positions:
-            return min(1.0, self.positions / recipe.positions)
-        return min(1.0, self.seconds / 60 / recipe.minutes if recipe.minutes else self.steps / (recipe.steps or 1))
+
+class Budget(NamedTuple):
+    """One of these ends a run."""
+
+    steps: int | None = None
+    minutes: float | None = None
+    positions: int | None = None
+
+    def share_spent(self, progress: Progress) -> float:
+        if self.positions:
+            return min(1.0, progress.positions / self.positions)
+        if self.minutes:
+            return min(1.0, progress.seconds / 60 / self.minutes)
+        return min(1.0, progress.steps / (self.steps or 1))
 
 
 @dataclass
@@ -72,7 +83,7 @@ class RunState:
         tensors, header = self.snapshot()
         write_tensors(folder / RESUME, tensors, {"run": json.dumps(header)})
 
-    def resume(self, folder: Path, products: tuple[str, ...] = (CONFIG, WEIGHTS, TOKENIZER, NGRAMS)) -> None:
+    def resume(self, folder: Path, products: Sequence[str]) -> None:
         """Take up the run in `folder`, if it has one. Any other run or checkpoint there is an error."""
         if not (folder / RESUME).exists():
             if found := [name for name in products if (folder / name).exists()]:
@@ -88,10 +99,5 @@ class RunState:
             groups[group][name] = tensor
         self.network.load_state_dict(groups["network"])
         self.optimizer.load_state_dict(groups["optimizer"])
-        self.progress, self.best = Progress(**header["progress"]), groups["best"]
-
-
-def clear_run(folder: Path) -> None:
-    """Remove a run's own files, and nothing else."""
-    for name in (CONFIG, WEIGHTS, TOKENIZER, NGRAMS, RESUME):
-        (folder / name).unlink(missing_ok=True)
+        self.progress = Progress(**header["progress"])
+        self.best = groups["best"]

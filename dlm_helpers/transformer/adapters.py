@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .backbone import Attention, Transformer, places
+from .attention import Attention
+from .backbone import Transformer
+from .positions import encode_positions
 
 MATRICES = ("qkv", "attention_out", "gate_up", "down")
 MOST_KEPT = 1100  # tokens in a pass. Above it, each layer's activations are computed again in the backward pass
@@ -60,7 +62,8 @@ class Opening:
         k = k.repeat_interleave(self.group, 1)
         v = v.repeat_interleave(self.group, 1)
         if self.keys is None or self.values is None:
-            self.keys, self.values = k, v
+            self.keys = k
+            self.values = v
             return k, v
         rows = (len(k), -1, -1, -1)
         return torch.cat([self.keys.expand(rows), k], 2), torch.cat([self.values.expand(rows), v], 2)
@@ -134,12 +137,12 @@ class Adapted(nn.Module):
         self, tokens: Tensor, positions: Tensor, attention: Attention, openings: list[Opening], recompute: bool = False
     ) -> Tensor:
         x = self.embed(tokens)
-        turn = places(positions, self.config)
+        encoding = encode_positions(positions, self.config)
         for layer, opening in zip(self.layers, openings, strict=True):
             if recompute:
-                x = checkpoint(partial(rerun, layer, opening), x, turn, attention, use_reentrant=False)
+                x = checkpoint(partial(rerun, layer, opening), x, encoding, attention, use_reentrant=False)
             else:
-                x = layer(x, turn, attention, opening)
+                x = layer(x, encoding, attention, opening)
         return torch.rms_norm(x, (self.config.width,), self.final_norm, self.config.norm_eps)
 
 

@@ -1,80 +1,29 @@
 """The one network: Llama's shape, with the attention pattern as an argument.
 
-Shapes: B rows, L tokens in this pass, S tokens attended to, D width, H heads, K head width, V predicted ids.
+Shapes: B sequences, L tokens in this pass, S tokens attended to, D width, H query heads, G key heads, K head width,
+V predicted ids.
 """
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .attention import Attention
 from .cache import LayerCache
 from .config import TransformerConfig
-from .kernels import fused_attention
-from .packed import linear
+from .kernels import fast_attend, linear
+from .positions import Encoding, encode_positions, rotate
 
-# A tensor is (B, 1, L, S) or broadcasts to it: True, or 0 among -inf, where a query sees a key.
-Attention = Literal["causal", "full"] | Tensor
-Rotation = tuple[Tensor, Tensor]
-Places = Rotation | Tensor  # a tensor holds the positions (B, L) themselves, for a network that learns them
 Wanted = slice | Tensor | None  # the tokens of a pass whose results are needed; None is all
 TIME_FEATURES = 16
-QUERIES_AT_ONCE = 192
-
-
-def rotation(positions: Tensor, config: TransformerConfig) -> Rotation:
-    """Rotary cosines and signed sines: positions (B, L) -> two of (B, 1, L, K)."""
-    exponents = torch.arange(0, config.head_width, 2, device=positions.device) / config.head_width
-    frequencies = torch.pow(config.rope_theta, -exponents)
-    if config.rope_stretch:  # slow waves are slowed further, fast ones are kept, and those between are blended
-        factor, low, high, original_context = config.rope_stretch
-        kept = ((frequencies * original_context / (2 * torch.pi) - low) / (high - low)).clamp(0, 1)
-        frequencies = torch.lerp(frequencies / factor, frequencies, kept)
-    angles = positions[:, None, :, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-
-def places(positions: Tensor, config: TransformerConfig) -> Places:
-    """Positions (B, L) as the network takes them. Only padding and unused drafts lie past the context."""
-    return positions.clamp_max(config.context - 1) if config.learned_positions else rotation(positions, config)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (x[i], x[i + K/2]) by its angle."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 
 def time_features(t: Tensor) -> Tensor:
-    """Noise levels (B,) -> (B, TIME_FEATURES): waves in the log-odds of t, which resolve both of its ends."""
+    """Noise levels (B,) -> (B, TIME_FEATURES): sinusoids in the log-odds of t, which resolve both of its ends."""
     angles = t.logit(1e-6)[:, None] * torch.logspace(-3, 1, TIME_FEATURES // 2, base=2, device=t.device)
     return torch.cat([angles.cos(), angles.sin()], -1)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-    mask, causal = (None, attention == "causal") if isinstance(attention, str) else (attention, False)
-    grouped = q.shape[1] != k.shape[1]
-    narrow = q.dtype == torch.bfloat16 and q.is_cpu
-    if narrow and grouped and q.shape[2] == 1 and not causal:  # a group's heads as queries of one head: thrice as fast
-        return F.scaled_dot_product_attention(q.reshape(*k.shape[:2], -1, k.shape[3]), k, v, mask).reshape(q.shape)
-    if not (narrow and q.requires_grad):
-        return fused_attention(q, k, v, mask, causal, grouped)
-    # In bf16 on a CPU, the fused kernel trains more slowly than either itself in fp32 or two plain products.
-    if causal or grouped:
-        with torch.autocast("cpu", enabled=False):
-            return attend(q.float(), k.float(), v.float(), attention).to(q.dtype)
-    if mask is not None and mask.dtype == torch.bool and mask.shape[-2] > 2 * QUERIES_AT_ONCE:
-        parts = []
-        for queries, sees in zip(q.split(QUERIES_AT_ONCE, -2), mask.split(QUERIES_AT_ONCE, -2), strict=True):
-            reach = 1 + int(sees.flatten(0, -2).any(0).cumsum(0).argmax())  # later keys are hidden from all of these
-            parts.append(attend(queries, k[..., :reach, :], v[..., :reach, :], sees[..., :reach]))
-        return torch.cat(parts, -2)
-    scores = (q * q.shape[-1] ** -0.5) @ k.mT
-    if mask is not None:
-        scores += (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask).to(q.dtype)
-    return scores.softmax(-1) @ v
 
 
 class Layer(nn.Module):
@@ -93,28 +42,45 @@ class Layer(nn.Module):
         self.down = nn.Parameter(torch.zeros(width, config.mlp_width))
 
     def forward(
-        self, x: Tensor, turn: Places, attention: Attention, cache: LayerCache | None = None, wanted: Wanted = None
+        self,
+        x: Tensor,
+        encoding: Encoding,
+        attention: Attention,
+        cache: LayerCache | None = None,
+        wanted: Wanted = None,
     ) -> Tensor:
+        """x (B, L, D) -> the same, or only the tokens that are `wanted`."""
         config = self.config
         B, L, D = x.shape
-        H, kv_heads = config.heads, config.kv_heads
+        H = config.heads
+        G = config.kv_heads
 
-        qkv = linear(torch.rms_norm(x, (D,), self.attention_norm, config.norm_eps), self.qkv, self.qkv_bias)
-        qk, v = qkv.view(B, L, H + 2 * kv_heads, -1).transpose(1, 2).split_with_sizes([H + kv_heads, kv_heads], 1)
-        q, k = (rotate(qk, *turn) if isinstance(turn, tuple) else qk).split_with_sizes([H, kv_heads], 1)
+        normed = torch.rms_norm(x, (D,), self.attention_norm, config.norm_eps)
+        qkv = linear(normed, self.qkv, self.qkv_bias).view(B, L, H + 2 * G, -1).transpose(1, 2)
+        qk, v = qkv.split_with_sizes([H + G, G], 1)
+        if isinstance(encoding, tuple):
+            qk = rotate(qk, *encoding)
+        q, k = qk.split_with_sizes([H, G], 1)
         if cache is not None:
             k, v = cache.write(k, v)
         if wanted is not None:  # the others are done once their keys and values are stored
-            x, q = x[:, wanted], q[:, :, wanted]
+            x = x[:, wanted]
+            q = q[:, :, wanted]
             attention = attention if isinstance(attention, str) else attention[..., wanted, :]
-        x = x + linear(attend(q, k, v, attention).transpose(1, 2).flatten(2), self.attention_out)
+        mixed = fast_attend(q, k, v, attention).transpose(1, 2).flatten(2)
+        x = x + linear(mixed, self.attention_out)
 
-        gate, up = linear(torch.rms_norm(x, (D,), self.mlp_norm, config.norm_eps), self.gate_up).chunk(2, -1)
+        normed = torch.rms_norm(x, (D,), self.mlp_norm, config.norm_eps)
+        gate, up = linear(normed, self.gate_up).chunk(2, -1)
         return x + linear(F.silu(gate) * up, self.down)
 
 
 class Transformer(nn.Module):
     """Token ids to logits, with the output layer tied to the embedding by default. `seed=None` leaves matrices zero."""
+
+    # How its weights were trained to attend, which tells a `Runner` what may be cached.
+    full_attention = False
+    block_size: int | None = None  # of block-causal attention
 
     def __init__(self, config: TransformerConfig, seed: int | None = 0) -> None:
         super().__init__()
@@ -142,7 +108,7 @@ class Transformer(nn.Module):
         select: Tensor | None = None,
         t: Tensor | None = None,
     ) -> Tensor:
-        """tokens (B, L) -> logits (B, L, V), or (N, V) at the N places where `select` (B, L) is True.
+        """tokens (B, L) -> logits (B, L, V), or (N, V) at the N positions where `select` (B, L) is True.
 
         A timed network also needs each row's noise level `t` (B,), the chance that a token has been redrawn.
         """
@@ -150,7 +116,7 @@ class Transformer(nn.Module):
             raise ValueError(f"attention must be 'causal', 'full' or a tensor, not {attention!r}")
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        hidden = self.hidden(tokens, places(positions, self.config), attention, t=t)
+        hidden = self.hidden(tokens, encode_positions(positions, self.config), attention, t=t)
         if self.config.shifted:
             hidden = torch.cat([hidden[:, :1], hidden[:, :-1]], 1)
         return linear(hidden if select is None else hidden[select], self.output_weight)
@@ -158,7 +124,7 @@ class Transformer(nn.Module):
     def hidden(
         self,
         tokens: Tensor,
-        turn: Places,
+        turn: Encoding,
         attention: Attention,
         caches: Sequence[LayerCache] | None = None,
         t: Tensor | None = None,
@@ -167,7 +133,7 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """tokens (B, L) -> final states (B, L, D), or those `wanted`, for which causal attention must be a tensor.
 
-        A layer whose index is a key of `outputs` leaves its output there, for all tokens.
+        `turn` is the position encoding. A layer whose index is a key of `outputs` leaves its whole output there.
         """
         x = F.embedding(tokens, self.embedding)
         if isinstance(turn, Tensor) and self.position_embedding is not None:

@@ -21,7 +21,8 @@ class LayerCache:
     def write(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store this pass's keys and values (B, H, L, K), and return those to attend to."""
         if isinstance(self.slots, int):
-            start, count = self.slots, k.shape[2]
+            start = self.slots
+            count = k.shape[2]
             self.keys.narrow(2, start, count).copy_(k)
             self.values.narrow(2, start, count).copy_(v)
             return self.keys.narrow(2, 0, start + count), self.values.narrow(2, 0, start + count)

@@ -25,6 +25,11 @@ class TransformerConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rope_stretch", tuple(self.rope_stretch))  # JSON gives a list
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, value.item() if hasattr(value, "item") else value)  # NumPy's numbers
+        for name in ("timed", "learned_positions", "untied", "qkv_bias", "shifted"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
         for name in "vocab_size width layers heads kv_heads mlp_width context rope_theta norm_eps".split():
             if (value := getattr(self, name)) <= 0:
                 raise ValueError(f"{name} must be positive, not {value}")

@@ -31,7 +31,8 @@ def llama_config(config: TransformerConfig) -> dict[str, Any]:
 
 def llama_weights(network: Transformer) -> dict[str, Tensor]:
     """A state dictionary for `LlamaForCausalLM`. It also gives logits for the input-only ids: suppress those."""
-    config, ours = network.config, network.state_dict()
+    config = network.config
+    ours = network.state_dict()
     kv_width = config.kv_heads * config.head_width
     weights = {
         "model.embed_tokens.weight": ours["embedding"],

@@ -2,15 +2,16 @@
 
 from array import array
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from .backbone import Attention, Places, Transformer, places
+from .attention import Attention
+from .backbone import Transformer
 from .cache import LayerCache
-from .config import TransformerConfig
-from .packed import linear
+from .kernels import linear
+from .positions import encoding_table
 from .steps import StaticStep, WholePass, block_ends, plan_pass
 
 USUAL_TEXT = 1024  # tokens. A published model's whole context would be a huge cache
@@ -23,16 +24,22 @@ class BatchSession:
     """
 
     def __init__(self, step: Callable[..., Tensor], buffers: list[Tensor], block_size: int = 1) -> None:
-        self.step, self.buffers, self.block_size = step, buffers, block_size
-        self.kept, self.spare = list(range(len(buffers[0]))), buffers[0].shape[2] - 1
+        self.step = step
+        self.buffers = buffers
+        self.block_size = block_size
+        self.kept = list(range(len(buffers[0])))
+        self.spare = buffers[0].shape[2] - 1
         self.count_to = cache(partial(torch.arange, device=buffers[0].device))
 
+    @torch.no_grad()  # a cache is written in place
     def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
         live = [at for at, b in enumerate(self.kept) if tokens[b]]
         if 0 < len(live) < len(self.kept):
             self.drop_all_but(live, cached=max(starts))
-        rows, firsts = [tokens[b] for b in self.kept], [starts[b] for b in self.kept]
-        length, wanted = max(keep, *map(len, rows)), self.count_to(-keep, 0)
+        rows = [tokens[b] for b in self.kept]
+        firsts = [starts[b] for b in self.kept]
+        length = max(keep, *map(len, rows))
+        wanted = self.count_to(-keep, 0)
         plan = plan_pass(rows, firsts, noisy, length, self.spare, self.block_size).to(wanted.device)
         in_use = max(first + len(row) for first, row in zip(firsts, rows, strict=True))
         logits = self.step(plan, torch.arange(in_use, device=wanted.device), wanted, *self.buffers)
@@ -45,26 +52,34 @@ class BatchSession:
     def drop_all_but(self, live: list[int], cached: int) -> None:
         """Move the last live rows into the places of finished ones, and cut the buffers short."""
         count = len(live)
-        holes, moved = sorted(set(range(count)) - set(live)), [at for at in live if at >= count]
+        holes = sorted(set(range(count)) - set(live))
+        moved = [at for at in live if at >= count]
         for buffer in self.buffers:
             buffer[holes, :, :cached] = buffer[moved, :, :cached]
         for hole, at in zip(holes, moved, strict=True):
             self.kept[hole] = self.kept[at]
-        self.buffers, self.kept = [buffer[:count] for buffer in self.buffers], self.kept[:count]
+        self.buffers = [buffer[:count] for buffer in self.buffers]
+        self.kept = self.kept[:count]
 
 
 class SoloSession:
     """One cache for one row, tuned for eager execution: slices in place of indexing, and no mask for one token."""
 
     def __init__(self, network: Transformer, for_one_token: Transformer, slots: int, block_size: int = 1) -> None:
-        config, self.block_size, self.network = network.config, block_size, network
-        self.for_one, self.for_several = ((each, each.output_weight) for each in (for_one_token, network))
-        self.places = table_of_places(config, slots, network.embedding.device)
+        config = network.config
+        self.block_size = block_size
+        self.network = network
+        self.for_one = (for_one_token, for_one_token.output_weight)
+        self.for_several = (network, network.output_weight)
+        self.encodings = encoding_table(config, slots, network.embedding.device)
         buffers = network.embedding.new_empty(config.layers, 2, 1, config.kv_heads, slots, config.head_width)
         self.caches = [LayerCache(keys, values) for keys, values in buffers]
 
+    @torch.no_grad()  # a cache is written in place
     def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
-        start, length, weight = starts[0], len(tokens[0]), self.network.embedding
+        start = starts[0]
+        length = len(tokens[0])
+        weight = self.network.embedding
         attention: Attention = "full"
         if length > max(noisy, 1):
             attention = weight.new_full((length, start + length), -torch.inf).triu_(start + 1)
@@ -74,20 +89,15 @@ class SoloSession:
                 attention.masked_fill_(seen <= block_ends(seen[start:, None], self.block_size), 0)
         for layer in self.caches:
             layer.slots = start
-        turn = self.places
-        if isinstance(turn, tuple):
-            turn = turn[0].narrow(2, start, length), turn[1].narrow(2, start, length)
+        encoding = self.encodings
+        if isinstance(encoding, tuple):
+            encoding = encoding[0].narrow(2, start, length), encoding[1].narrow(2, start, length)
         else:
-            turn = turn.narrow(1, start, length)
+            encoding = encoding.narrow(1, start, length)
         wanted = slice(-keep, None) if keep < length else None
         ids = torch.frombuffer(array("q", tokens[0]), dtype=torch.long)[None].to(weight.device)
         network, output_weight = self.for_one if length == 1 else self.for_several
-        return linear(network.hidden(ids, turn, attention, self.caches, wanted=wanted), output_weight)
-
-
-@lru_cache(maxsize=8)
-def table_of_places(config: TransformerConfig, slots: int, device: torch.device) -> Places:
-    return places(torch.arange(slots, device=device)[None], config)
+        return linear(network.hidden(ids, encoding, attention, self.caches, wanted=wanted), output_weight)
 
 
 class Runner:
@@ -100,9 +110,12 @@ class Runner:
     def __init__(
         self, network: Transformer, block_size: int | None = None, for_one_token: Transformer | None = None
     ) -> None:
-        self.network, self.context, self.block_size = network, network.config.context, block_size
+        self.network = network
+        self.context = network.config.context
+        self.block_size = block_size or network.block_size
+        self.full_attention = network.full_attention and not block_size
         self.for_one_token = for_one_token or network
-        self.whole_pass = WholePass(network, block_size)
+        self.whole_pass = WholePass(network, self.block_size)
 
     def slots(self, length: int) -> int:
         """The cache's size: the same for nearly all requests, with room for a draft past the context's end."""

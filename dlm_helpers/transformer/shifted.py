@@ -35,7 +35,8 @@ class Shifted:
     """A runner whose sessions are shifted."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.context = runner, runner.context
+        self.runner = runner
+        self.context = runner.context
 
     def open(self, rows: int, length: int) -> ShiftedSession:
         return ShiftedSession(self.runner.open(rows, length), rows)

@@ -5,9 +5,10 @@ from array import array
 import torch
 from torch import Tensor, nn
 
-from .backbone import Places, Transformer, places
+from .backbone import Transformer
 from .cache import LayerCache
-from .packed import linear
+from .kernels import linear
+from .positions import Encoding, encode_positions
 
 
 def block_ends(positions: Tensor, block_size: int) -> Tensor:
@@ -22,9 +23,12 @@ def plan_pass(
 
     A token sees every position up to its horizon: its own position if it is causal, or else the end of its block.
     """
-    all_tokens, positions, horizons = array("q"), array("q"), array("q")
+    all_tokens = array("q")
+    positions = array("q")
+    horizons = array("q")
     for row, start in zip(tokens, starts, strict=True):
-        padding, end = length - len(row), start + len(row)
+        padding = length - len(row)
+        end = start + len(row)
         all_tokens.extend([0] * padding + row)
         positions.extend([*[spare] * padding, *range(start, end)])
         horizons.extend([*[0] * padding, *range(start, end - noisy), *[end - 1] * min(noisy, len(row))])
@@ -37,19 +41,20 @@ def plan_pass(
 class StaticStep(nn.Module):
     """A pass over a cache of `slots` slots. No shape in it depends on the values of its inputs."""
 
-    turns: Tensor
+    encodings: Tensor
 
     def __init__(self, network: Transformer, slots: int) -> None:
         super().__init__()
-        self.network, self.slots = network, slots
+        self.network = network
+        self.slots = slots
         with torch.inference_mode(False):
-            table = places(torch.arange(slots, device=network.embedding.device)[None], network.config)
-            self.register_buffer("turns", torch.stack(table)[:, 0, 0] if isinstance(table, tuple) else table[0])
+            table = encode_positions(torch.arange(slots, device=network.embedding.device)[None], network.config)
+            self.register_buffer("encodings", torch.stack(table)[:, 0, 0] if isinstance(table, tuple) else table[0])
 
-    def places(self, positions: Tensor) -> Places:
+    def encode(self, positions: Tensor) -> Encoding:
         if self.network.config.learned_positions:
-            return self.turns[positions]
-        cos, sin = self.turns[:, positions[:, None]]
+            return self.encodings[positions]
+        cos, sin = self.encodings[:, positions[:, None]]
         return cos, sin
 
     def forward(self, plan: Tensor, seen: Tensor, wanted: Tensor, *buffers: Tensor) -> Tensor:
@@ -58,7 +63,7 @@ class StaticStep(nn.Module):
         pairs = zip(buffers[::2], buffers[1::2], strict=True)
         caches = [LayerCache(keys, values, positions, seen.shape[0]) for keys, values in pairs]
         visible = seen <= horizons[:, None, :, None]
-        hidden = self.network.hidden(tokens, self.places(positions), visible, caches, wanted=wanted)
+        hidden = self.network.hidden(tokens, self.encode(positions), visible, caches, wanted=wanted)
         return linear(hidden, self.network.output_weight)
 
     def new_buffers(self, rows: int, zeroed: int | None = None) -> list[Tensor]:
@@ -76,7 +81,8 @@ class WholePass(nn.Module):
 
     def __init__(self, network: Transformer, block_size: int | None = None) -> None:
         super().__init__()
-        self.network, self.block_size = network, block_size
+        self.network = network
+        self.block_size = block_size
 
     def forward(self, xt: Tensor, t: Tensor | None = None) -> Tensor:
         positions = torch.arange(xt.shape[1], device=xt.device)

@@ -11,7 +11,7 @@ import dlm_helpers as dlm
 from dlm_helpers.decoding.record import Draft
 from dlm_helpers.display import animate, animate_race, filmstrip, listing, plot_passes, plot_speeds, table
 from dlm_helpers.display.canvas import cells_after
-from dlm_helpers.generation import draft_text
+from dlm_helpers.model.generation import draft_text
 from dlm_helpers.text import Tokenizer
 
 matplotlib.use("agg")
@@ -87,3 +87,8 @@ def test_markup_stays_text_in_tables_and_plots():
 
 def test_a_listing_is_the_real_source():
     assert listing(written).data.startswith("```python\ndef written(text, drafts=None):\n    tokens =")
+
+
+def test_a_table_shows_every_cell():
+    shown = table({"x": {"accuracy": 0.9, "note": "a"}, "y": {"accuracy": (0.5, 0.4, 0.6), "other": 7}}).data
+    assert all(f">{cell}<" in shown for cell in ("0.9", "a", "50.0% (40.0% to 60.0%)", "7", "note", "other"))

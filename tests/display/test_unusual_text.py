@@ -11,7 +11,7 @@ import dlm_helpers as dlm
 from dlm_helpers.decoding.record import Draft
 from dlm_helpers.display import animate, filmstrip, use_style
 from dlm_helpers.display.canvas import cells_after
-from dlm_helpers.generation import draft_text
+from dlm_helpers.model.generation import draft_text
 from dlm_helpers.text import Tokenizer
 
 TOKENIZER = Tokenizer.train([PROSE], 330)

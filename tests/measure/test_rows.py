@@ -3,10 +3,10 @@ import importlib
 import matplotlib.pyplot as plt
 import pytest
 
-from dlm_helpers.jupyter import own_kernel
+from dlm_helpers.cli.jupyter import own_kernel
+from dlm_helpers.common.shipped import NOTEBOOKS
 from dlm_helpers.measure import gather
 from dlm_helpers.notebook import NotebookRun
-from dlm_helpers.shipped import NOTEBOOKS
 
 
 def test_rows_carry_their_run_and_a_cell_run_twice_counts_once(tmp_path):

@@ -52,9 +52,9 @@ def test_a_continuation_keeps_the_space_that_a_tokenizer_would_drop():
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
-        ([{"role": "user"}], {}, "message 0 must be"),
-        ([TURNS[0], "hello"], {}, "message 1 must be"),
-        ([{"role": "bot", "content": "a"}], {}, "a role must be"),
+        ([{"role": "user"}], {}, "message 0: it must be"),
+        ([TURNS[0], "hello"], {}, "message 1: it must be"),
+        ([{"role": "judge", "content": "a"}], {}, "a role must be"),
         (TURNS, {"chat": False}, "must be a string"),
         ("a", {"chat": "no"}, "chat must be"),
         ("a", {"regex": "a+"}, "own tokenizers"),

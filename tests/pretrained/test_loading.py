@@ -9,12 +9,12 @@ from helpers import random_network, random_tokens, run_python
 from published import END, END_OF_TURN, MASK, START, edit_json
 
 import dlm_helpers as dlm
+from dlm_helpers.common.hub import is_hub_name
 from dlm_helpers.decoding import entropy_bound
 from dlm_helpers.model import runner_for
 from dlm_helpers.pretrained import published
-from dlm_helpers.pretrained.hub import is_hub_name
 from dlm_helpers.transformer import Runner
-from dlm_helpers.transformer.packed import gains_from_packing, packed_copy
+from dlm_helpers.transformer.fast.packed import gains_from_packing, packed_copy
 
 TOKENS = random_tokens(2, 120, below=300) + 4
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
@@ -32,7 +32,9 @@ def test_a_causal_model_has_the_logits_and_the_greedy_text_of_transformers(tiny,
     assert len(list(folder.glob("*.safetensors"))) > 2 and isinstance(model, dlm.Model)
     torch.testing.assert_close(model.network(TOKENS), theirs(TOKENS).logits, **CLOSE)
     given = torch.tensor([model.tokenizer.encode("the cat sees")])
-    written = theirs.generate(given, max_new_tokens=20, do_sample=False)[0, given.shape[1] :].tolist()
+    written = theirs.generate(given, max_new_tokens=20, do_sample=False, suppress_tokens=list(range(310, 320)))[
+        0, given.shape[1] :
+    ].tolist()
     for decoder in model.decoders:
         out = model.generate("the cat sees", 20, chat=False, decoder=decoder)
         assert out.tokens == [token for token in written if token != END]
@@ -174,7 +176,7 @@ def test_a_single_token_gets_the_weights_that_suit_the_processor(monkeypatch, pr
     network, tokens, passes = random_network(width=512, layers=1), random_tokens(1, 6), []
     if not gains_from_packing(network):
         pytest.skip("this processor has no oneDNN kernels")
-    monkeypatch.setattr("dlm_helpers.model.processor_name", lambda: processor)
+    monkeypatch.setattr("dlm_helpers.model.runners.processor_name", lambda: processor)
     session, expected = runner_for(network, compile=False).open(1, 6), network(tokens)
     network.layers[0].register_forward_hook(lambda *_: passes.append(1))
     with torch.inference_mode():

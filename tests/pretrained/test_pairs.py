@@ -13,6 +13,7 @@ import dlm_helpers as dlm
 from dlm_helpers.cli import main
 from dlm_helpers.training import loop
 from dlm_helpers.training.defaults import complete_recipe
+from dlm_helpers.training.trainer import ModelTrainer
 
 QUIET = {"progress": False, "device": "cpu"}
 ANIMALS = ("cat", "dog")
@@ -36,9 +37,9 @@ def test_both_twins_learn_the_pairs_and_stop_at_the_templates_end_of_turn(twins)
         8,
     )
     for each in (model, twin):
-        out = each.generate("500 dog")
+        out = each.generate("57 dog")
         assert (out.text, out.finish_reason, each.tokenizer.end_id) == ("the dog sees a river", "stop", END_OF_TURN)
-    assert model.generate("500 dog").passes < twin.generate("500 dog").passes
+    assert model.generate("57 dog").passes < twin.generate("57 dog").passes
 
 
 def test_only_answers_are_scored_and_prompts_go_through_the_template(tiny):
@@ -53,7 +54,7 @@ def test_only_answers_are_scored_and_prompts_go_through_the_template(tiny):
         for n in range(99)
     ]
     recipe, source = complete_recipe(chats, {"pretrained": tiny("llama")[0], "lora": 2, "batch_size": 1})
-    batch = loop.Trainer(recipe, torch.device("cpu"), source).data.batch(0)
+    batch = ModelTrainer(recipe, torch.device("cpu"), source).data.batch(0)
     own = transformers.AutoTokenizer.from_pretrained(tiny("llama")[0])
     given = own.decode(batch.x0[batch.present & ~batch.scored])
     assert given in {
@@ -64,7 +65,7 @@ def test_only_answers_are_scored_and_prompts_go_through_the_template(tiny):
 
 def test_a_batch_in_pieces_has_the_gradient_of_the_whole(tiny, monkeypatch):
     def gradient():
-        trainer = loop.Trainer(recipe, torch.device("cpu"), source)
+        trainer = ModelTrainer(recipe, torch.device("cpu"), source)
         trainer.find_gradient()
         return trainer.state.network.layers[0].down.b.grad, len(list(trainer.batch_losses(0)))
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 from published import downloaded
 
-from dlm_helpers.measure.drafting import CHAT_MODEL
+from dlm_helpers.training.recipes import CHAT_MODEL
 
 TURNS = [
     {"role": "system", "content": "You write Python."},

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlm_helpers import Data
-from dlm_helpers.records import columns, source, tables
-from dlm_helpers.records.columns import Pair
+from dlm_helpers.records import rows, source, tables
+from dlm_helpers.records.rows import Pair
 
 ROWS = [("NA", "007"), ("null", "1.50"), ('say "hi", then; go', "two\nlines"), ("你好 мир 🙂", "[MASK]")]
 PAIRS = [Pair((("user", prompt),), answer) for prompt, answer in ROWS]
@@ -66,7 +66,7 @@ def test_parquet_datasets_lists_and_hub_names_read_the_same(tmp_path, monkeypatc
     dataset.save_to_disk(tmp_path / "saved")
     for data in (OBJECTS, dataset, datasets.DatasetDict(train=dataset), tmp_path / "rows.parquet", tmp_path / "saved"):
         assert read(data) == (PAIRS, {})
-    monkeypatch.setattr(datasets, "load_dataset", lambda *asked: {("owner/data", "en"): {"dev": dataset}}[asked])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, split: dataset if split else {"dev": dataset})
     assert read("owner/data", config="en", split="dev") == (PAIRS, {})
     with pytest.raises(ValueError, match="no split 'train'; it has: dev"):
         read("owner/data", config="en")
@@ -82,11 +82,10 @@ def test_any_cells_survive_a_csv(tmp_path_factory, rows, delimiter):
 
 
 def test_columns_can_be_named_and_an_instruction_keeps_its_input():
-    assert read([{"Fr": "oui", "En": "yes", "text": "x"}], prompt="fr", answer="EN")[0][0] == (
-        (("user", "oui"),),
-        "yes",
+    assert read([{"Fr": "oui", "En": "yes", "text": "x"}], prompt="fr", answer="EN")[0][0] == Pair(
+        (("user", "oui"),), "yes"
     )
-    assert read([{"instruction": "Add.", "input": "1 2", "output": 3}])[0][0] == ((("user", "Add.\n\n1 2"),), "3")
+    assert read([{"instruction": "Add.", "input": "1 2", "output": 3}])[0][0] == Pair((("user", "Add.\n\n1 2"),), "3")
     (pair,), _ = read([{"system": "s", "question": "q", "context": "c", "response": "r"}])
     assert pair.turns == (("system", "s"), ("user", "q\n\nc"))
     assert read([{"prompt": "a", "answer": "b"}], text="answer")[0] == [("b", True)]
@@ -131,7 +130,7 @@ def test_pieces_lose_nothing(chunks):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", "foo,bar\n1,2\n", "no columns.*foo,bar.*--column"),
+        ("a.csv", "foo,bar\n1,2\n", "no columns.*'foo', 'bar'.*--column"),
         ("a.csv", "prompt,answer\na,b\nc,d,e\n", "line 3: it has 3 cells, and the header has 2"),
         ("a.csv", 'prompt,answer\n"a\nb",c\nd,"e\nf,g\n', "line 4: unexpected end of data"),
         ("a.csv", "prompt,Prompt,answer\na,b,c\n", "two columns are called 'prompt'"),
@@ -139,16 +138,18 @@ def test_pieces_lose_nothing(chunks):
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: it is not JSON"),
         ("a.jsonl", '{"text": ["a"]}\n', "line 1: a cell holds a list"),
         ("a.jsonl", '{"text": "\\ud800"}\n', "line 1:.*lone surrogate"),
-        ("a.jsonl", '{"messages": [{"role": "tool", "content": "a"}]}\n', "line 1:.*not 'tool'"),
+        ("a.jsonl", '{"messages": [{"role": "judge", "content": "a"}]}\n', "line 1:.*not 'judge'"),
         ("a.jsonl", json.dumps({"text": "a" * 200}), "line 1: it has more than 100 characters"),
-        ("a.csv", "French,English\nchat,cat\ntexte,text\nchien,dog\n", "no columns.*French,English"),
-        ("a.tsv", 'prompt\tanswer\na\t"b\nc\td"\n', "line 2: a cell begins with a quote"),
+        ("a.csv", "French,English\nchat,cat\ntexte,text\nchien,dog\n", "no columns.*'French', 'English'"),
+        ("a.tsv", 'prompt\tanswer\na\t"b\tc\nd"\n', "line 2: it has 3 cells"),
         ("a.parquet", "text\n", "is not Parquet"),
-        ("a.xlsx", "PK", "save it as text, CSV"),
+        ("a.xlsx", "PK", "is damaged"),
+        ("a.pdf", "%PDF", "save it as text, CSV"),
+        ("a.json", '{"train": [], "test": []}', "several lists"),
     ],
 )
 def test_an_unreadable_table_is_refused_with_its_place_and_cause(name, content, cause, tmp_path, monkeypatch):
-    for module in (columns, tables):
+    for module in (rows, tables):
         monkeypatch.setattr(module, "LONGEST_RECORD", 100)
     with pytest.raises(ValueError, match=cause) as raised:
         read(saved(tmp_path, name, content))

@@ -9,9 +9,10 @@ import pytest
 from published import public_task
 
 import dlm_helpers as dlm
-from dlm_helpers.tasks import Example, public
+from dlm_helpers.records import public
+from dlm_helpers.records.public import PublicFile
+from dlm_helpers.tasks import Example
 from dlm_helpers.tasks.calls import OWN_REQUESTS, example_of, words_of
-from dlm_helpers.tasks.public import PublicFile
 
 FILE = PublicFile("owner/set", "abc1234", "folder/a.json", hashlib.sha256(b"content").hexdigest())
 

@@ -98,3 +98,10 @@ def test_the_shipped_model_repairs_wrong_cells_and_leaves_right_grids_alone(mode
         assert [model.revise(example.prompt, draft).text for draft in ("".join(cells), example.answer)] == [
             example.answer
         ] * 2
+
+
+def test_a_grid_that_is_drawn_with_lines_reads_like_a_plain_one():
+    sudoku = dlm.task("sudoku")
+    grid = sudoku.examples(1)[0].prompt
+    rows = [f"| {grid[at : at + 3]} | {grid[at + 3 : at + 6]} │ {grid[at + 6 : at + 9]} |" for at in range(0, 81, 9)]
+    assert sudoku.prepare("\n+-----+-----+───+\n".join(["", *rows, ""])) == grid

@@ -7,14 +7,16 @@ from helpers import PROSE, run_python
 
 from dlm_helpers.records import Data
 from dlm_helpers.records.splits import SplitData
-from dlm_helpers.text import read_text, stdlib_corpus
+from dlm_helpers.text import stdlib_corpus
 from dlm_helpers.text.corpus import split_of_file
+from dlm_helpers.text.files import read_text
 
 SAVED = {
     "utf-8": PROSE.encode(),
     "utf-8 with a mark": PROSE.encode("utf-8-sig"),
     "utf-16": PROSE.encode("utf-16"),
     "utf-16 big-endian": codecs.BOM_UTF16_BE + PROSE.encode("utf-16-be"),
+    "utf-16 with no mark": PROSE.encode("utf-16-le"),
     "utf-32": PROSE.encode("utf-32"),
     "crlf": PROSE.replace("\n", "\r\n").encode(),
     "cr": PROSE.replace("\n", "\r").encode(),
@@ -40,10 +42,10 @@ def test_the_locale_does_not_matter(book):
         (b"0123456789", "10 characters.*at least 1000"),
         (b" \n" * 2000, "0 characters"),
         ("one\ncafé".encode("cp1252"), "not UTF-8.*0xe9 on line 2.*Windows-1252"),
-        ("plain words ".encode("utf-16-le") * 200, "UTF-16 with no byte-order mark"),
-        (gzip.compress(PROSE.encode()), "not UTF-8"),
+        (bytes(range(1, 128)) + bytes(50), "neither text nor a table"),
+        (gzip.compress(PROSE.encode()), "not UTF-8|neither text"),
     ],
-    ids=["empty", "ten characters", "blank", "cp1252", "unmarked utf-16", "gzip"],
+    ids=["empty", "ten characters", "blank", "cp1252", "binary", "gzip"],
 )
 def test_an_unusable_file_is_refused_with_the_cause(content, cause, tmp_path):
     (tmp_path / "book.txt").write_bytes(content)

@@ -9,8 +9,8 @@ import torch
 from published import skipped_without_downloads
 
 import dlm_helpers as dlm
-from dlm_helpers.measure.objectives import stored_objectives
-from dlm_helpers.shipped import CHECKPOINTS
+from dlm_helpers.bench.objectives import stored_objectives
+from dlm_helpers.common.shipped import CHECKPOINTS
 from dlm_helpers.training.checkpoint import load_checkpoint, save_checkpoint
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "ngrams.safetensors"]

@@ -12,10 +12,10 @@ from helpers import PROSE, TINY
 
 import dlm_helpers as dlm
 from dlm_helpers.cli import main
-from dlm_helpers.shipped import DRAFTERS
-from dlm_helpers.training.drafter_files import load_drafter
-from dlm_helpers.training.loop import Trainer
+from dlm_helpers.common.shipped import DRAFTERS
+from dlm_helpers.drafter.files import load_drafter
 from dlm_helpers.training.ranks import Ranks
+from dlm_helpers.training.trainer import ModelTrainer
 
 
 def assert_same_weights(first, second):
@@ -43,7 +43,7 @@ def test_a_path_reaches_a_folder_of_text_that_is_named_like_a_recipe(book, tmp_p
     (folder := tmp_path / "programs").mkdir()
     shutil.copy(book, folder)
     assert dlm.train("./programs", steps=1, out="mine", **TINY).task is None
-    assert dlm.training.recipes.recipe_for("programs", {}) == dlm.RECIPES["programs"]
+    assert dlm.training.defaults.recipe_for("programs", {}) == dlm.RECIPES["programs"]
 
 
 def test_training_again_over_a_run_gives_the_same_model(book, tmp_path):
@@ -58,8 +58,8 @@ def test_each_rank_and_step_draws_its_own_noise(book, monkeypatch):
         return network(batch.x0).mean()
 
     shape = {name: TINY[name] for name in ("size", "context", "vocab_size", "batch_size")}
-    trainer, draws = Trainer(dlm.Recipe(file=str(book), steps=2, accumulate=2, **shape), torch.device("cpu")), []
-    trainer.objective = recording
+    trainer, draws = ModelTrainer(dlm.Recipe(file=str(book), steps=2, accumulate=2, **shape), torch.device("cpu")), []
+    trainer.loss = recording
     monkeypatch.setattr(Ranks, "add_up", lambda *_: None)
     for step in range(2):
         for ranks in (Ranks(), Ranks(0, 2), Ranks(1, 2)):

@@ -9,10 +9,12 @@ from filelock import FileLock
 from helpers import KINDS, PROSE, TINY, random_network, run_python
 
 import dlm_helpers as dlm
-from dlm_helpers.training import files, losses
-from dlm_helpers.training.loop import Trainer
+from dlm_helpers.common import files
+from dlm_helpers.diffusion.objectives import ar_loss
+from dlm_helpers.training.objectives import OBJECTIVES
 from dlm_helpers.training.optimizer import Muon
 from dlm_helpers.training.sources import training_data
+from dlm_helpers.training.trainer import ModelTrainer
 
 # Dies just before its nth replacement of the named file, as a kill in the middle of a save would.
 KILLED = """
@@ -57,10 +59,12 @@ def test_killed_during_a_save_it_loads_and_resumes_exactly(book, models, run_fol
 
 
 def test_a_nan_mid_run_leaves_the_last_good_checkpoint(book, models, tmp_path, monkeypatch):
-    real, steps = losses.ar_loss, []
-    monkeypatch.setattr(
-        losses, "ar_loss", lambda *args: real(*args) * (steps.append(1) or (math.nan if len(steps) > 22 else 1))
-    )
+    steps = []
+
+    def failing(*arguments):
+        return ar_loss(*arguments) * (steps.append(1) or (math.nan if len(steps) > 22 else 1))
+
+    monkeypatch.setitem(OBJECTIVES, "ar", replace(OBJECTIVES["ar"], loss=failing))
     with pytest.raises(FloatingPointError, match="step 23"):
         dlm.train(book, objective="ar", steps=40, out=tmp_path, **TINY)
     assert dlm.load(tmp_path).training["steps"] == 20
@@ -162,7 +166,7 @@ def test_muon_agrees_with_pytorchs():
 
 def test_opening_steps_read_twice_the_rows_cut_short_and_teach_the_ar_mode_first():
     recipe = replace(dlm.RECIPES["apps"], opening_steps=5, batch_size=2)
-    trainer = Trainer(recipe, torch.device("cpu"))
+    trainer = ModelTrainer(recipe, torch.device("cpu"))
     opening, whole = trainer.data.batch(4), trainer.data.batch(5)
     assert opening.scored.sum(1).tolist() == [56] * 4 and len(whole.x0) == 2 and whole.scored.sum(1).min() > 300
     assert not (opening.x0[opening.scored] == opening.end_id).any()

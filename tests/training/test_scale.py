@@ -9,8 +9,9 @@ import torch
 from helpers import TINY
 
 import dlm_helpers as dlm
-from dlm_helpers.training import files, loop
-from dlm_helpers.training.recipes import SIZES
+from dlm_helpers.common import files
+from dlm_helpers.training.recipe import SIZES
+from dlm_helpers.training.trainer import ModelTrainer
 from dlm_helpers.transformer import Transformer, TransformerConfig
 
 SHAPE = {name: TINY[name] for name in ("size", "context", "vocab_size", "batch_size")}
@@ -22,7 +23,7 @@ def state_of(folder):
 
 def test_a_step_averages_batches_that_have_their_own_examples_and_noise(book):
     def trainer(count):
-        return loop.Trainer(dlm.Recipe(file=str(book), steps=1, accumulate=count, **SHAPE), torch.device("cpu"))
+        return ModelTrainer(dlm.Recipe(file=str(book), steps=1, accumulate=count, **SHAPE), torch.device("cpu"))
 
     whole, parts = trainer(2), trainer(1)
     losses = [sum(parts.batch_losses(number)) for number in range(2)]
@@ -37,7 +38,7 @@ def test_a_step_averages_batches_that_have_their_own_examples_and_noise(book):
 def test_two_ranks_continue_a_run_of_one_to_the_same_weights(book, tmp_path, monkeypatch):
     settings = {"steps": 10, "accumulate": 2, "device": "cpu", **SHAPE}
     alone = dlm.train(book, out=tmp_path / "one", progress=False, **settings)
-    interrupt_at(monkeypatch, loop.Trainer, "step", 4, KeyboardInterrupt())
+    interrupt_at(monkeypatch, ModelTrainer, "step", 4, KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt):
         dlm.train(book, out=tmp_path / "two", progress=False, **settings)
     with socket.socket() as free:

@@ -3,7 +3,8 @@ import torch
 from helpers import random_network, random_tokens
 
 from dlm_helpers.transformer import Transformer, TransformerConfig, llama_config, llama_weights
-from dlm_helpers.transformer.backbone import attend
+from dlm_helpers.transformer.attention import attend
+from dlm_helpers.transformer.kernels import fast_attend
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
@@ -67,5 +68,23 @@ def test_long_masked_attention_in_bf16_equals_the_fused_kernel():
     sees = (torch.rand(2, 1, 420, 420, generator=generator) < 0.02).tril() | torch.eye(420, dtype=torch.bool)
     sees[1, 0, 5, 300] = True
     torch.testing.assert_close(
-        attend(q.bfloat16(), k.bfloat16(), v.bfloat16(), sees).float(), attend(q, k, v, sees), atol=0.05, rtol=0
+        fast_attend(q.bfloat16().requires_grad_(), k.bfloat16(), v.bfloat16(), sees).float(),
+        attend(q, k, v, sees),
+        atol=0.05,
+        rtol=0,
     )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "training"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
+)
+@pytest.mark.parametrize(("queries", "key_heads"), [(1, 2), (5, 2), (5, 4)])
+def test_every_fast_path_is_the_textbooks_attention(dtype, training, queries, key_heads):
+    generator = torch.Generator().manual_seed(0)
+    q = torch.randn(2, 4, queries, 8, generator=generator)
+    k, v = torch.randn(2, 2, key_heads, 5, 8, generator=generator)
+    sees = (torch.rand(2, 1, queries, 5, generator=generator) < 0.5).index_fill(-1, torch.tensor(0), True)
+    for attention in ("causal", "full", sees, sees.to(dtype).log()):
+        fast = fast_attend(q.to(dtype).requires_grad_(training), k.to(dtype), v.to(dtype), attention)
+        tolerance = 1e-5 if dtype == torch.float32 else 0.05
+        torch.testing.assert_close(fast.float(), attend(q, k, v, attention), atol=tolerance, rtol=0)

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, field
 
-from ..base import Example, Task, require_example, split_by
+from ...records.task import Example, Task, require_example, split_by
 from .blocks import check_blocks
 from .desktop import check_desktop
 from .families import FAMILIES, Options, describe, read_description, write_page
@@ -31,7 +31,7 @@ class Apps(Task):
     max_new_tokens = 672
     sample_size = 600
 
-    def _draw(self, rng: random.Random, split: str) -> PageExample:
+    def draw(self, rng: random.Random, split: str) -> PageExample:
         family = rng.choice(list(FAMILIES))
         while True:
             options = {name: rng.choice(list(values)) for name, values in FAMILIES[family].options.items()}

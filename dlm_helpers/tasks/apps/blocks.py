@@ -8,8 +8,10 @@ from .page import Page, PageFault, colour_of, expect, numbers_in
 Cells = frozenset[tuple[int, int]]  # (lane, depth): pieces enter at depth 0, whichever way that is on the screen
 PIECE_SIZES = {"tetrominoes": 4, "trominoes": 3, "dominoes": 2}
 KEYS = {"arrows": (("ArrowLeft", "ArrowRight"), ("ArrowUp", "ArrowDown")), "wasd": (("a", "d"), ("w", "s"))}
-FEWEST_PIECES, MOST_GAMES = 20, 12
-ROOM_TO_PLAY, ROOM_TO_TURN = 4, 8  # empty rows
+FEWEST_PIECES = 20
+MOST_GAMES = 12
+ROOM_TO_PLAY = 4  # empty rows
+ROOM_TO_TURN = 8  # empty rows
 
 
 def shifted(cells: Cells, lanes: int, depth: int) -> Cells:
@@ -29,7 +31,10 @@ def is_connected(cells: Cells) -> bool:
 
 class Game:
     def __init__(self, html: str, options: Options, seed: int) -> None:
-        self.page, self.options, self.across, self.deep = Page(html, seed), options, options["across"], options["deep"]
+        self.page = Page(html, seed)
+        self.options = options
+        self.across = options["across"]
+        self.deep = options["deep"]
         self.sideways = options["gravity"] in ("left", "right")
         across, deep = self.page.canvas().size[:: -1 if self.sideways else 1]
         self.cell = across / self.across
@@ -99,7 +104,9 @@ class Game:
         cells = self.settled | self.piece
         full = {depth for depth, count in Counter(y for _, y in cells).items() if count == self.across}
         self.settled = frozenset((x, y + sum(row > y for row in full)) for x, y in cells if y not in full)
-        self.pieces, self.cleared, seen = self.pieces + 1, self.cleared + len(full), self.seen()
+        self.pieces = self.pieces + 1
+        self.cleared = self.cleared + len(full)
+        seen = self.seen()
         self.piece = seen - self.settled
         if self.room() >= ROOM_TO_PLAY:
             right = self.settled <= seen and all(y < ROOM_TO_PLAY for _, y in self.piece)
@@ -131,7 +138,8 @@ def check_blocks(html: str, options: Options) -> None:
     for seed in range(MOST_GAMES):
         game = Game(html, options, seed)
         game.play(FEWEST_PIECES - pieces)
-        pieces, cleared = pieces + game.pieces, cleared + game.cleared
+        pieces = pieces + game.pieces
+        cleared = cleared + game.cleared
         if cleared and pieces >= FEWEST_PIECES:
             return
     raise PageFault(f"no row could be filled in {MOST_GAMES} games")

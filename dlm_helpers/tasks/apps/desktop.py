@@ -11,11 +11,13 @@ SIDES = ("top", "bottom", "left", "right")
 
 def inside(page: Page, parent: Element, *tags: str) -> list[Element]:
     """The visible descendants, as they are now, that have one of these tags."""
-    family, found = {parent.index}, []
+    family = {parent.index}
+    found = []
     for element in page.elements():
         if element.parent in family:
             family.add(element.index)
-            found += [element] * (element.tag in tags and not element.hidden)
+            if element.tag in tags and not element.hidden:
+                found.append(element)
     return found
 
 
@@ -74,9 +76,11 @@ def use_icon(page: Page, icon: Element, theme: str) -> str:
         each for each in page.elements() if each.index in hidden and not each.hidden and each.parent not in hidden
     ]
     expect(len(opened) == 1, "an icon does not open one window")
-    window, names = opened[0], [app for app in APPS if app in opened[0].text]
+    window = opened[0]
+    names = [app for app in APPS if app in opened[0].text]
     expect(len(names) == 1, "a window has no title")
-    fill, ink = background(window), colour_of(window.style.get("color", "black"))
+    fill = background(window)
+    ink = colour_of(window.style.get("color", "black"))
     expect(fill and ink and (sum(fill) < 384) == (sum(ink) >= 384) == (theme == "dark"), f"the theme is not {theme}")
     expect(WORKS[names[0]](page, window), f"{names[0]} does not work")
     for button in inside(page, window, "button")[:1]:

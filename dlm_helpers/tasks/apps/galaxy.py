@@ -69,7 +69,8 @@ def check_galaxy(html: str, options: Options) -> None:
     expect({len(frame) for frame in frames} == {options["stars"]}, f"it has {len(frames[-1])} stars")
     first, second, third = frames
     check_start(first, second - first, page.canvas().size, options)
-    measured, expected = third - 2 * second + first, options["strength"] * attraction(second, second, options["law"])
+    measured = third - 2 * second + first
+    expected = options["strength"] * attraction(second, second, options["law"])
     expect(np.median((measured * expected).sum(1)) > 0, "stars do not attract")
     expect(error(measured, expected) < TOLERANCE, "the force has another law or strength")
     check_black_hole(page, second, third, options)

@@ -12,7 +12,8 @@ from html.parser import HTMLParser
 from pathlib import Path
 from typing import Any
 
-LONGEST_PAGE, DEEPEST = 100_000, 100
+LONGEST_PAGE = 100_000
+DEEPEST = 100
 VOID_TAGS = {"br", "hr", "img", "input", "link", "meta"}
 
 
@@ -92,7 +93,9 @@ class Page:
         )
         sheet = "".join(parser.code["style"])
         self._rules = [rule.rpartition("{")[::2] for rule in sheet.split("}")]
-        self._engine, self._seconds, self._thrown = quickjs.Context(), seconds, quickjs.JSException
+        self._engine = quickjs.Context()
+        self._seconds = seconds
+        self._thrown = quickjs.JSException
         self._engine.set_memory_limit(megabytes << 20)
         self._engine.set_max_stack_size(256 << 10)
         self._run(browser_source())
@@ -139,7 +142,8 @@ class Page:
     def elements(self) -> list[Element]:
         found: list[Element] = []
         for each in self._call("elements"):
-            attributes, style = each["attributes"], dict[str, str]()
+            attributes = each["attributes"]
+            style = dict[str, str]()
             names = {each["tag"], f"#{attributes.get('id')}", *(f".{c}" for c in attributes.get("class", "").split())}
             for selectors, body in self._rules:
                 if names & set(map(str.strip, selectors.split(","))):

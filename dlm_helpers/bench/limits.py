@@ -1,0 +1,69 @@
+"""Whether ten times the prompts, or the rows, cost ten times the time. Each size runs in a new process."""
+
+import csv
+import itertools
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..common.devices import peak_megabytes
+from ..common.processes import call_in_child
+from ..measure.cells import markdown_table
+from ..model.loading import load
+from ..model.training import train
+from ..records.task import task
+
+SIZES_TRIED = {"prompts": (1_000, 10_000), "rows": (20_000, 200_000)}
+
+
+def cost_of_prompts(count: int, device: str | None) -> float:
+    """Seconds for one call of `generate`."""
+    model = load("programs", device)
+    prompts = model.example_prompts(count)
+    began = time.perf_counter()
+    model.generate(prompts, progress=False)
+    return time.perf_counter() - began
+
+
+def cost_of_rows(count: int, device: str | None) -> float:
+    """Seconds to read, split and tokenize a CSV of pairs, and to take one step on it."""
+    examples = task("programs").examples(1000, "train")
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "pairs.csv")).open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["prompt", "answer"])
+            writer.writerows(
+                (f"{n}. {each.prompt}", each.answer) for n, each in zip(range(count), itertools.cycle(examples))
+            )
+        began = time.perf_counter()
+        train(path, steps=1, out=Path(folder, "run"), device=device, progress=False)
+        return time.perf_counter() - began
+
+
+def cost_here(kind: str, count: int, device: str | None) -> dict[str, Any]:
+    seconds = {"prompts": cost_of_prompts, "rows": cost_of_rows}[kind](count, device)
+    return {"kind": kind, "count": count, "seconds": seconds, "peak_megabytes": peak_megabytes()}
+
+
+def bench_limits(device: str | None, sizes: Mapping[str, Sequence[int]] = SIZES_TRIED) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        measure = partial(call_in_child, cost_here, {"DLM_CACHE": folder}, device=device)
+        return {"costs": [measure(kind=kind, count=count) for kind, counts in sizes.items() for count in counts]}
+
+
+def describe_limits(report: dict[str, Any]) -> str:
+    jobs = {"prompts": "prompts to `generate`", "rows": "rows of CSV, up to the first step"}
+    return markdown_table(
+        [
+            {
+                "Input": f"{cost['count']:,} {jobs[cost['kind']]}",
+                "Seconds": f"{cost['seconds']:.1f}",
+                "Milliseconds each": f"{1000 * cost['seconds'] / cost['count']:.2f}",
+                "Peak MB": f"{cost['peak_megabytes']:,.0f}" if cost["peak_megabytes"] else "",
+            }
+            for cost in report["costs"]
+        ]
+    )

@@ -1,0 +1,153 @@
+"""An outside peer: an AR model's own weights, quantized and run by llama.cpp, through `llama-cpp-python`."""
+
+import ctypes
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from einops import rearrange
+
+from ..common.devices import processor_flags
+from ..decoding.record import Draft
+from ..model import Model
+from ..model.generation import Generation
+from ..pretrained.export import published_weights
+from ..transformer import llama_config
+
+QUANTIZATIONS = ("Q8_0", "Q4_0")
+CONTEXT = 512
+INSTRUCTION_SETS = {  # Linux's name for each that speeds llama.cpp, and llama.cpp's own
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "fma": "FMA",
+    "f16c": "F16C",
+    "avx_vnni": "AVX_VNNI",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "amx_int8": "AMX_INT8",
+    "asimddp": "DOTPROD",
+    "i8mm": "MATMUL_INT8",
+}
+
+
+def require_native(reported: list[str], flags: set[str]) -> None:
+    if lacking := [own for flag, own in INSTRUCTION_SETS.items() if flag in flags and own not in reported]:
+        raise ValueError(
+            f"this build of llama.cpp lacks {', '.join(lacking)}, which the processor has, so a race would flatter us. "
+            "Build it here: pip install --force-reinstall --no-deps --no-cache-dir llama-cpp-python"
+        )
+
+
+def llama_cpp_build() -> dict[str, Any]:
+    """Its version and instruction sets. Raises ImportError if there is none, and ValueError if it is no fair peer."""
+    import gguf  # noqa: F401
+    import llama_cpp
+
+    reported = re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode())
+    require_native(reported, processor_flags())
+    return {"version": llama_cpp.__version__, "instruction_sets": reported}
+
+
+def export_gguf(twin: Model, path: Path) -> None:
+    """In fp32, with any adapters merged. Raises ValueError for a network that is not Llama's."""
+    import gguf
+
+    config = twin.network.config
+    tokenizer = twin.tokenizer
+    llama_config(config)  # refuses what Llama lacks
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.width)
+    writer.add_block_count(config.layers)
+    writer.add_feed_forward_length(config.mlp_width)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+
+    # Both sides use our tokenizer, and only ids are exchanged. So tokens get made-up spellings.
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([f"t{token}" for token in range(config.vocab_size - config.input_only)])
+    writer.add_token_merges(["t 0"])
+    writer.add_bos_token_id(tokenizer.end_id)
+    writer.add_eos_token_id(tokenizer.end_id)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
+    for name, weight in published_weights(twin.network).items():
+        if "q_proj" in name or "k_proj" in name:  # we rotate the pair (i, i + K/2), and llama.cpp neighbours
+            weight = rearrange(weight, "(head half i) d -> (head i half) d", half=2, i=config.head_width // 2)
+        if config.untied or not name.startswith("lm_head"):
+            writer.add_tensor(str(names.get_name(name, (".weight",))), weight.float().cpu().contiguous().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def quantized_files(twin: Model, folder: Path) -> dict[str, Path]:
+    """By llama.cpp's own quantizer, with its defaults."""
+    import llama_cpp
+    from llama_cpp._logger import set_verbose
+
+    set_verbose(False)
+    export_gguf(twin, whole := folder / "F32.gguf")
+    files = {kind: folder / f"{kind}.gguf" for kind in QUANTIZATIONS}
+    for kind, path in files.items():
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if llama_cpp.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(settings)):
+            raise OSError(f"llama.cpp could not write {path}")
+    whole.unlink()
+    return files
+
+
+def open_llama(path: Path, flash_attention: bool, lookup: int = 0, all_logits: bool = False) -> Any:
+    """With as many threads as we use. `lookup` is the length of its prompt lookup's drafts."""
+    from llama_cpp import Llama
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+    return Llama(
+        str(path),
+        n_ctx=CONTEXT,
+        n_threads=torch.get_num_threads(),
+        n_threads_batch=torch.get_num_threads(),
+        flash_attn=flash_attention,
+        draft_model=LlamaPromptLookupDecoding(num_pred_tokens=lookup) if lookup else None,
+        logits_all=all_logits or bool(lookup),
+        verbose=False,
+    )
+
+
+class LlamaCppEntry:
+    """A greedy entry for a race. It keeps the template's opening cached, as our int8 path does, and nothing more."""
+
+    def __init__(self, twin: Model, path: Path, flash_attention: bool = False, lookup: int = 0) -> None:
+        self.twin = twin
+        self.passes = 0
+        self.llama = open_llama(path, flash_attention, lookup)
+        self.run_pass = self.llama.eval
+        self.llama.eval = self.counted_pass
+
+    def counted_pass(self, tokens: list[int]) -> None:
+        self.passes += 1
+        self.run_pass(tokens)
+
+    def __call__(self, prompt: Any, max_new_tokens: int, seed: int = 0) -> Generation:
+        tokenizer = self.twin.tokenizer
+        self.llama.n_tokens = min(self.llama.n_tokens, len(tokenizer.opening))
+        self.passes = 0
+        tokens: list[int] = []
+        drafts: list[Draft] = []
+        began = time.perf_counter()
+        for token in self.llama.generate(self.twin.encode_prompt(prompt), temp=0.0):
+            if not (ended := token == tokenizer.end_id or token in tokenizer.other_ends):
+                tokens.append(token)
+            drafts[self.passes - 1 :] = [Draft(len(tokens), (), time.perf_counter() - began)]
+            if ended or len(tokens) == max_new_tokens:
+                break
+        text = tokenizer.decode(tokens)
+        seconds = drafts[-1].seconds
+        return Generation(text, tokens, self.passes, seconds, "stop" if ended else "length", drafts, tokenizer)

@@ -1,0 +1,1 @@
+"""What any part may need: devices, safe files, child processes, and where things are."""

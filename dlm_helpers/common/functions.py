@@ -1,0 +1,57 @@
+"""Users' own functions: finding one by `file.py:name`, and recording one without storing any code."""
+
+import hashlib
+import inspect
+import runpy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+STORED_PREFIX = "custom "
+
+
+def is_reference(text: object) -> bool:
+    return isinstance(text, str) and text.rpartition(":")[0].endswith(".py")
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    """Run the file in `my.py:name`, and return its function of that name."""
+    if not is_reference(reference):
+        raise ValueError(f"expected a file and a function in it, as in my.py:name, not {reference!r}")
+    file, _, name = reference.rpartition(":")
+    if not (path := Path(file).expanduser()).is_file():
+        raise FileNotFoundError(f"{reference!r} names the file {file}, which is not there")
+    try:
+        defined = runpy.run_path(str(path))
+    except Exception as error:  # it is the user's code
+        raise ValueError(f"running {file} raised {type(error).__name__}: {error}") from error
+    if not callable(function := defined.get(name)):
+        names = [key for key, value in defined.items() if callable(value) and not key.startswith("_")]
+        raise ValueError(f"{file} has no function {name!r}; it has: {', '.join(names) or 'none'}")
+    return function
+
+
+def describe(value: object, depth: int = 3) -> str:
+    """A function's code, with the plain values and functions that it refers to. Other objects give only their type."""
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    if depth and isinstance(value, list | tuple | dict):
+        return repr([describe(each, depth - 1) for each in (value.items() if isinstance(value, dict) else value)])
+    if isinstance(value, partial):
+        return describe(value.func, depth) + describe([*value.args, *value.keywords.items()])
+    if depth and inspect.isfunction(value) and not (value.__module__ or "").startswith(("dlm_helpers.", "torch.")):
+        code = value.__code__
+        found = inspect.getclosurevars(value)
+        used = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *code.co_consts]
+        used += [each for _, each in sorted({**found.globals, **found.nonlocals}.items())]
+        return repr([code.co_code, code.co_names, *(describe(each, depth - 1) for each in used)])
+    if inspect.iscode(value):
+        return repr([value.co_code, value.co_names, *map(describe, value.co_consts)])
+    return getattr(value, "__qualname__", type(value).__name__)
+
+
+def stored_name(function: Callable[..., Any]) -> str:
+    """What a checkpoint records. It changes with the code, so that a run is not continued under another loss."""
+    name = getattr(function.func if isinstance(function, partial) else function, "__name__", type(function).__name__)
+    return f"{STORED_PREFIX}{name} {hashlib.sha256(describe(function).encode()).hexdigest()[:12]}"

@@ -1,0 +1,28 @@
+"""Where the notebooks and checkpoints that come with the package are, in a checkout or in an installed wheel."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+IN_CHECKOUT = not (PACKAGE / "_shipped").is_dir()
+ROOT = PACKAGE.parent if IN_CHECKOUT else PACKAGE / "_shipped"
+NOTEBOOKS = ROOT / "notebooks"
+FIGURES = ROOT / "figures"
+CHECKPOINTS = ROOT / "data" / "checkpoints"
+DRAFTERS = ROOT / "data" / "drafters"
+PRESETS = ("quick", "default", "full")
+
+
+def find_checkpoint(source: str | os.PathLike[str]) -> Path:
+    """A string that is exactly a shipped name means that checkpoint. `./name`, or any `Path`, means the folder."""
+    names = sorted(folder.name for folder in CHECKPOINTS.glob("*") if folder.is_dir())
+    if isinstance(source, str) and source in names:
+        return CHECKPOINTS / source
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"expected a checkpoint's name or folder, not {type(source).__name__}")
+    if not (folder := Path(source).expanduser()).is_dir():
+        raise FileNotFoundError(
+            f"{os.fspath(source)!r} is neither a folder nor a shipped checkpoint ({', '.join(names)}), "
+            "nor a hub name such as 'owner/model'"
+        )
+    return folder

@@ -1,0 +1,108 @@
+"""Distillation data: traces of the frozen model's states and predictions, on its own answers and on real code.
+
+Shapes: B rows of up to L tokens, T of the likeliest next tokens, K positions in a block.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..decoding.loop import feed, open_rows, start_rows
+from ..text import Tokenizer
+from ..transformer import Transformer
+from .lookup import Lookup
+from .session import TappedSession
+
+LIKELIEST = 4
+SHARPENING = 0.5  # the temperature of the labels, between the model's own distribution and its greedy choice
+
+
+class Traces(NamedTuple):
+    """Position i holds what is known once the model has read token i, and token i + 1 is settled."""
+
+    states: Tensor  # (B, L, taps * D)
+    following: Tensor  # (B, L) token i + 1, or -1 in padding
+    likeliest: Tensor  # (B, L, T) the model's own choices for token i + 1, or -1 where they were not asked for
+    chances: Tensor  # (B, L, T)
+    guesses: Tensor  # (B, L, K) the lookup's, for the tokens from i + 2 on
+    matched: Tensor  # (B, L)
+
+
+def predictions(logits: Tensor, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
+    top = logits[..., : tokenizer.spelled_ids].topk(LIKELIEST)
+    return top.indices.cpu(), (top.values.float() / SHARPENING).softmax(-1).cpu()
+
+
+def trace_of(text: list[int], states: Tensor, likeliest: Tensor, chances: Tensor, block_size: int) -> Traces:
+    """Without B. The predictions are those of the last positions."""
+    lookup = Lookup()
+    looked_up = []
+    for token in text:
+        lookup.read(token)
+        looked_up.append([lookup.matched, *lookup.guess(block_size)])
+    found = torch.tensor(looked_up[1:])
+    before = (0, 0, len(states) - len(likeliest), 0)
+    labels = F.pad(likeliest, before, value=-1), F.pad(chances, before)
+    return Traces(states.to("cpu", torch.bfloat16), torch.tensor(text[1:]), *labels, found[:, 1:], found[:, 0])
+
+
+def stacked(rows: Sequence[Traces], multiple: int = 2) -> Traces:
+    """Padded on the right. Few distinct lengths mean fewer kernels to set up."""
+    length = -(-max(len(row.states) for row in rows) // multiple) * multiple
+    parts = []
+    for column, padding in zip(zip(*rows, strict=True), (0, -1, -1, 0, -1, 0), strict=True):
+        parts.append(column[0].new_full((len(rows), length, *column[0].shape[1:]), padding))
+        for padded, part in zip(parts[-1], column, strict=True):
+            padded[: len(part)] = part
+    return Traces(*parts)
+
+
+@torch.no_grad()
+def trace_answers(
+    network: Transformer, tokenizer: Tokenizer, taps: list[int], prompts: list[list[int]], length: int, block_size: int
+) -> Traces:
+    """Decode greedily, in one batch."""
+    rows = start_rows(prompts, [length] * len(prompts), network.config.context, tokenizer.end_id, tokenizer.other_ends)
+    session = TappedSession(network, taps, len(rows), max(map(len, prompts)) + length)
+    seen: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in rows]
+    while active := open_rows(rows):
+        likeliest, chances = predictions(feed(session, rows, [[] for _ in rows]), tokenizer)
+        for b, row in active:
+            seen[b].append((session.states[b].bfloat16(), likeliest[b], chances[b]))
+            row.advance([int(likeliest[b, 0, 0])])
+    traces = []
+    for prompt, passes in zip(prompts, seen, strict=True):
+        states, likeliest, chances = map(torch.cat, zip(*passes, strict=True))
+        traces.append(trace_of(prompt + likeliest[:, 0].tolist(), states, likeliest, chances, block_size))
+    return stacked(traces)
+
+
+@torch.no_grad()
+def trace_text(
+    network: Transformer, tokenizer: Tokenizer, taps: list[int], texts: list[list[int]], block_size: int
+) -> Traces:
+    """Read real text, which is faster than writing. Only where it agrees with the model is it a greedy continuation."""
+    traces = []
+    for text in texts:
+        session = TappedSession(network, taps, 1, len(text))
+        likeliest, chances = predictions(session([text[:-1]], [0], keep=len(text) - 1)[0], tokenizer)
+        traces.append(trace_of(text, session.states[0], likeliest, chances, block_size))
+    return stacked(traces)
+
+
+def labels_after(traces: Traces, anchors: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    """The model's choices (B, N, K, T) in the block after each anchor (B, N), and their chances.
+
+    Chances are zero past the end, and after the text has left the model's own greedy path.
+    """
+    rows = torch.arange(len(anchors), device=anchors.device)[:, None, None]
+    L = traces.following.shape[1]
+    positions = anchors[..., None] + torch.arange(1, block_size + 1, device=anchors.device)
+    likeliest, chances, following = (
+        part[rows, positions.clamp_max(L - 1)] for part in (traces.likeliest, traces.chances, traces.following)
+    )
+    on_path = F.pad((likeliest[..., 0] == following).cumprod(-1), (1, -1), value=1)
+    return likeliest, chances * (on_path * (positions < L))[..., None]

@@ -1,0 +1,209 @@
+"""A user's model against its twin, on the test split of the user's data."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..common.devices import Device, hardware
+from ..common.functions import load_function
+from ..decoding.base import Settings
+from ..decoding.checks import require_count, require_flags
+from ..model.batches import MOST_ROWS
+from ..model.decoders import BUILT_IN_DECODERS
+from ..model.generation import Generation
+from ..model.loading import Source, load, twin_of
+from ..model.model import Model
+from ..training.objectives import BUILT_IN
+from .exam import Exam
+from .lineup import NGRAM, OWN_NGRAM, Chosen, Contestant, line_up, tuned_settings, warm_up_for
+from .memory import peak_alone, peak_of_decoder
+from .race import ROUNDS, Entry, race, speed_table
+from .report import Comparison
+from .scores import Check, chrf_of, intervals_of, score_of, trivial_scores
+from .verdict import Measured, merit, verdict
+
+TIMED_BATCHES = 3
+MOST_PROMPTS = 100_000
+
+
+def is_weaker(twin: dict[str, Any], model: dict[str, Any]) -> bool:
+    """By their records of training, which a published model lacks."""
+    if not (twin and model):
+        return False
+    same_data = twin["data"]["sha256"] == model["data"]["sha256"]
+    return not (twin["finished"] and same_data and twin["positions"] >= 0.99 * model["positions"])
+
+
+def batch_rates(
+    entries: Mapping[str, Entry], prompts: list[Any], size: int, warm_up: int, **options: Any
+) -> dict[str, float]:
+    """Tokens a second, when a batch lasts until its last answer is finished."""
+    batches: list[Any] = [[prompts[(size * n + at) % len(prompts)] for at in range(size)] for n in range(TIMED_BATCHES)]
+    results: Any = race(entries, batches, warm_up=warm_up, **options)
+    return {
+        label: sum(len(out.tokens) for batch in outputs for out in batch)
+        / sum(max(out.seconds for out in batch) for batch in outputs)
+        for label, outputs in results.items()
+    }
+
+
+def latencies(outputs: Sequence[Generation]) -> dict[str, float]:
+    median, tail = np.quantile([out.seconds for out in outputs], [0.5, 0.95]).tolist()
+    return {"median_seconds": median, "p95_seconds": tail}
+
+
+def timed_rows(
+    entries: dict[str, Contestant], exam: Exam, batch_sizes: Sequence[int], seed: int
+) -> tuple[dict[str, Measured], dict[str, list[Generation]]]:
+    """Each entry's speeds, and its answers."""
+    baseline = next(iter(entries))
+    model = entries[baseline].model
+    prompts = [case.prompt for case in exam.cases]
+    outputs = race(entries, prompts, seed, warm_up_for(model, len(prompts)), **exam.options)
+    warm_up = warm_up_for(model, TIMED_BATCHES, otherwise=1)
+    by_batch = {size: batch_rates(entries, prompts, size, warm_up, seed=seed, **exam.options) for size in batch_sizes}
+    wrote = any(out.tokens for out in outputs[baseline])
+    rows = speed_table(outputs, baseline) if wrote else {label: {} for label in outputs}
+    for label, row in rows.items():
+        row |= latencies(outputs[label])
+        row["by_batch"] = {str(size): rates[label] for size, rates in by_batch.items()}
+        row["seconds"] = [out.seconds for out in outputs[label]]
+    return rows, outputs
+
+
+def predictions_of(label: str, outputs: Sequence[Generation], exam: Exam) -> list[dict[str, Any]]:
+    """Text has no references, and so no scores."""
+    return [
+        {
+            "decoder": label,
+            "prompt": case.prompt,
+            "expected": case.references[0] if len(case.references) == 1 else case.references or None,
+            "answer": out.text,
+            "score": score_of(exam.check, case, out.text) if case.references else None,
+            "chrf": chrf_of(case, out.text) if case.references else None,
+            "passes": out.passes,
+            "seconds": out.seconds,
+        }
+        for case, out in zip(exam.cases, outputs, strict=True)
+    ]
+
+
+def judged(rows: dict[str, Measured], predictions: dict[str, list[dict[str, Any]]], exam: Exam) -> dict[str, Any]:
+    """Add the quality of its answers to each row. Returns what the verdict needs besides."""
+    if not exam.divided.pairs:
+        return {"measures": [], "compressed_bits_per_byte": exam.held_out.compressed_bits_per_byte()}
+    numeric = not all(isinstance(each["score"], bool) for own in predictions.values() for each in own)
+    for label, own in predictions.items():
+        scores = [float(each["score"]) if numeric else each["score"] for each in own]
+        rows[label] |= intervals_of(scores, [each["chrf"] for each in own])
+    measures = ["score" if numeric else "accuracy"]
+    if exam.judges_overlap:
+        measures.append("chrf")
+    best = [each["answer"] for each in predictions[max(rows, key=lambda label: merit(rows[label], measures))]]
+    baselines = trivial_scores(exam.check, exam.cases, exam.held_out.commonest_answer, best)
+    return {
+        "measures": measures,
+        "baselines": baselines,
+        "constant_accuracy": baselines["the commonest answer"]["score"],
+    }
+
+
+def runs_in_a_new_process(entry: Contestant) -> bool:
+    """Code that the user has registered is not there."""
+    model = entry.model
+    own_task = model.task and not type(model.task).__module__.startswith("dlm_helpers.")
+    return entry.name in BUILT_IN_DECODERS and model.recipe.objective in BUILT_IN and not own_task
+
+
+def compare(
+    model: Source | Model,
+    data: Any,
+    *,
+    twin: Source | Model | None = None,
+    drafter: Source | None = None,
+    check: Check | str | None = None,
+    prompts: int = 100,
+    batch_sizes: Sequence[int] = (4, 16),
+    memory: bool = True,
+    compile: bool = False,
+    device: Device = None,
+    seed: int = 0,
+    dtype: str | None = None,
+    decoders: Chosen | None = None,
+) -> Comparison:
+    """Race the `decoders` of `model`, or all that it has, against its `twin`, and end with a verdict.
+
+    The twin defaults to the model's name with "-ar", or else its own AR mode. Pairs are answered greedily and judged
+    by `check(prompt, expected, answer)`, or by exact match and chrF. Text is continued at temperature 0.7.
+    """
+    require_count("prompts", prompts, smallest=ROUNDS, largest=MOST_PROMPTS)
+    require_count("seed", seed, smallest=0)
+    require_flags(memory=memory, compile=compile)
+    for size in batch_sizes:
+        require_count("a batch size", size, largest=MOST_ROWS)
+    check = load_function(check) if isinstance(check, str) else check
+    if not (check is None or callable(check)):
+        raise ValueError(f"check must be a function of prompt, expected and answer, not {check!r}")
+
+    loading: dict[Model, Settings] = {}  # how a new process would load each
+
+    def loaded(source: Source | Model, drafter: Source | None) -> Model:
+        if isinstance(source, Model):
+            return source
+        found = load(source, device, compile, dtype, drafter)
+        named = source if isinstance(source, str) else os.path.abspath(Path(source).expanduser())
+        loading[found] = {"source": named, "drafter": drafter and os.fspath(drafter), "device": str(found.device)}
+        loading[found] |= {"compile": found.compiled, "dtype": dtype and str(dtype).removeprefix("torch.")}
+        return found
+
+    ours = loaded(model, drafter)
+    twin = twin or (None if isinstance(model, Model) else twin_of(model))
+    theirs = loaded(twin, None) if twin else None
+    models = [ours, theirs] if theirs else [ours]
+    entries = line_up(ours, theirs, decoders)
+    if len({each.recipe.held_out for each in models}) > 1:
+        raise ValueError("the model and its twin were trained with different held_out shares, so no test split is fair")
+    exam = Exam(models, data, check, int(prompts), int(seed))
+
+    tuning = [case.prompt for case in exam.tuning]
+    quality = exam.tuning_quality if exam.divided.pairs else None
+    settings = {label: tuned_settings(entry, tuning, exam.options, quality) for label, entry in entries.items()}
+    entries = {label: entry.with_settings(**settings[label]) for label, entry in entries.items()}
+    rows, outputs = timed_rows(entries, exam, batch_sizes, int(seed))
+
+    bits = cache(exam.bits_per_byte)
+    for label, entry in entries.items():
+        row = rows[label]
+        row |= {"rival": entry.is_rival, "bound": not entry.decoder.lossless, "settings": settings[label]}
+        if not entry.model.recipe.in_place:
+            row["bits_per_byte"] = bits(entry.model, row["bound"])
+        if memory and entry.model in loading and runs_in_a_new_process(entry):
+            request: Settings = {"loading": loading[entry.model], "name": entry.name, "settings": settings[label]}
+            request |= {"prompts": [case.prompt for case in exam.cases[:3]], "options": exam.options}
+            row["megabytes"] = peak_alone(peak_of_decoder, entry.model.compiled, **request)
+
+    predictions = {label: predictions_of(label, own, exam) for label, own in outputs.items()}
+    overlap = " and chrF" if exam.judges_overlap else ""
+    results = judged(rows, predictions, exam) | {
+        "data": exam.name,
+        "left_out": exam.left_out,
+        "trained_on_it": list(map(exam.was_training_data, models)),
+        "from_scratch": not ours.recipe.pretrained,
+        "positions": [each.training.get("positions") for each in models],
+        "twin_is_weaker": theirs is not None and is_weaker(theirs.training, ours.training),
+        "prompts": len(exam.cases),
+        "several_references": sum(len(case.references) > 1 for case in exam.cases),
+        "tuning_prompts": len(tuning),
+        "temperature": exam.options.get("temperature", 0.0),
+        "judged_by": "your checker" if check else "its checker" if exam.task else f"exact match{overlap}",
+        "compiled": ours.compiled,
+        "ngram_settings": settings.get(NGRAM, settings.get(OWN_NGRAM, {})),
+        "hardware": hardware(ours.device) | ({"dtype": str(dtype)} if dtype else {}),
+        "rows": rows,
+    }
+    return Comparison(results | {"verdict": verdict(results)}, list(chain.from_iterable(predictions.values())))

@@ -1,0 +1,113 @@
+"""What a comparison asks: the test prompts that fit its models, their references, and prompts to tune on."""
+
+import statistics
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from ..decoding.base import Settings
+from ..model.generation import Generation
+from ..model.model import Model
+from ..records.rows import Pair, cell_text
+from ..records.source import Data, as_data
+from ..records.splits import FEWEST_PAIRS, SplitData, report_left_out, task_data
+from ..records.task import SPLITS, Task
+from .held_out import NEW_TOKENS, HeldOut, held_out_bits, pair_row, text_rows
+from .intervals import Interval
+from .quality import is_right
+from .race import ROUNDS
+from .scores import Case, Check, chrf_of, exact_match, score_of
+
+SCORED_PAIRS = 200
+MOST_TUNING_PROMPTS = 20
+
+
+def with_known_columns(data: Data, model: Model) -> SplitData:
+    """Columns that had to be named for training need not be named again."""
+    named = model.training.get("data", {}).get("named_columns")
+    if named and not data._named:
+        with suppress(ValueError):  # this may be another table
+            return SplitData(replace(data, **named), model.recipe.held_out)
+    return SplitData(data, model.recipe.held_out)
+
+
+def checker_of(chosen: Task, count: int) -> Check:
+    examples = {
+        cell_text(example.prompt): example
+        for split in SPLITS[1:]
+        for example in (chosen.every_example(split) if chosen.finite else chosen.examples(count, split))
+    }
+    return lambda prompt, expected, answer: is_right(chosen, examples[prompt], answer)
+
+
+class Exam:
+    def __init__(self, models: list[Model], data: Any, check: Check | None, count: int, seed: int) -> None:
+        """The first of the `models` is the one to judge."""
+        self.models = models
+        self.task = data if isinstance(data, Task) else None
+        self.options: Settings = {}  # of `generate`
+        if self.task:
+            drawn = max(2 * count, 4 * FEWEST_PAIRS)  # some may repeat a prompt
+            self.divided = SplitData(task_data(self.task, drawn), models[0].recipe.held_out)
+            self.options = {"temperature": self.task.temperature}
+            check = check or checker_of(self.task, drawn)
+        else:
+            self.divided = with_known_columns(as_data(data), models[0])
+        self.name = f"the {self.task.name} task" if self.task else self.divided.data.name
+        if check and not self.divided.pairs:
+            raise ValueError(f"check judges answers, but {self.name} is plain text")
+        self.check = check or exact_match
+
+        self.held_out = HeldOut.of(self.divided, seed, count)
+        self.pairs = list(filter(self.fits, self.held_out.pairs))
+        too_long = {"sampled test pairs longer than the context": len(self.held_out.pairs) - len(self.pairs)}
+        report_left_out(self.name, too_long)
+        self.left_out = dict(self.divided.left_out + Counter(too_long))
+        self.cases = self.cases_in(self.held_out, count)
+        if len(self.cases) < ROUNDS:
+            raise ValueError(
+                f"the test split gives {len(self.cases)} prompts that fit, and a race needs {ROUNDS}; "
+                "use more data, or train with a larger held_out"
+            )
+        assert self.held_out.validation
+        self.tuning = self.cases_in(self.held_out.validation, min(MOST_TUNING_PROMPTS, 1 + len(self.cases) // 5))
+        if not self.divided.pairs:
+            budget = min(NEW_TOKENS, models[0].network.config.context // 2)
+            self.options = {"temperature": 0.7, "max_new_tokens": budget, "chat": False}
+
+    def fits(self, pair: Pair) -> bool:
+        return all(sum(map(len, pair_row(model, pair))) <= model.network.config.context for model in self.models)
+
+    def cases_in(self, sample: HeldOut, count: int) -> list[Case]:
+        if not self.divided.pairs:
+            return [Case(prompt, []) for prompt in sample.text_prompts(self.models[0], count)]
+        return [Case(pair.prompt, self.references(pair)) for pair in islice(filter(self.fits, sample.pairs), count)]
+
+    def references(self, pair: Pair) -> list[str]:
+        """A tool call is expected as the model's template writes it."""
+        if pair.with_calls:
+            tokenizer = self.models[0].tokenizer
+            return [tokenizer.decode(tokenizer.encode_answer(pair.messages))]
+        return self.held_out.references[pair.turns]
+
+    @property
+    def judges_overlap(self) -> bool:
+        """Whether chrF counts in the verdict. A checker knows better, and the overlap of two labels means nothing."""
+        return self.check is exact_match and not self.held_out.answers_are_labels
+
+    def tuning_quality(self, outputs: list[Generation]) -> float:
+        answers = [out.text for out in outputs]
+        score = statistics.fmean(map(partial(score_of, self.check), self.tuning, answers))
+        return score + statistics.fmean(map(chrf_of, self.tuning, answers)) / 100 if self.judges_overlap else score
+
+    def was_training_data(self, model: Model) -> bool:
+        if self.task:
+            return model.recipe.task == self.task.name
+        return bool(model.training.get("data", {}).get("sha256") == self.divided.sha256)
+
+    def bits_per_byte(self, model: Model, as_diffusion: bool) -> Interval:
+        rows = [pair_row(model, pair) for pair in self.pairs[:SCORED_PAIRS]] or text_rows(model, self.held_out.texts)
+        return held_out_bits(model, rows, as_diffusion)

@@ -1,0 +1,90 @@
+"""Judging answers against their references: by exact match or a user's checker, and by overlap."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..decoding.checks import is_number
+from .intervals import Interval, mean_interval, wilson_interval
+
+Check = Callable[[Any, str, str], Any]  # the prompt, an expected answer and the model's -> a bool or a number
+Score = bool | float
+
+
+class Case(NamedTuple):
+    prompt: Any
+    references: list[str]
+
+
+def exact_match(prompt: Any, expected: str, answer: str) -> bool:
+    return answer.strip() == expected.strip()
+
+
+def as_score(result: Any) -> Score:
+    """Anything but a number counts by its truth, as a regex's match does."""
+    result = result.item() if hasattr(result, "item") else result
+    if not is_number(result):
+        return bool(result)
+    if not math.isfinite(result):
+        raise ValueError(f"a score must be finite, not {result}")
+    return float(result)
+
+
+def score_of(check: Check, case: Case, answer: str) -> Score:
+    """Against the reference that suits it best."""
+    try:
+        return max(as_score(check(case.prompt, expected, answer)) for expected in case.references)
+    except Exception as error:  # it is the user's code
+        raise ValueError(
+            f"check(prompt, expected, answer) raised {type(error).__name__}: {error}, on the answer {answer[:80]!r}"
+        ) from error
+
+
+def chrf_of(case: Case, answer: str) -> float:
+    """From 0 to 100: the F-score of character n-grams (Popović, 2015), with sacreBLEU's defaults."""
+    from sacrebleu import sentence_chrf
+
+    return float(sentence_chrf(answer, case.references).score)
+
+
+def intervals_of(scores: Sequence[Score], overlaps: Sequence[float]) -> dict[str, Interval]:
+    """Booleans give an `accuracy`, and numbers a mean `score`."""
+    if all(isinstance(score, bool) for score in scores):
+        found = {"accuracy": wilson_interval(int(sum(scores)), len(scores))}
+    else:
+        found = {"score": mean_interval(scores)}
+    mean, low, high = mean_interval(overlaps)
+    return found | {"chrf": (mean, max(low, 0.0), min(high, 100.0))}
+
+
+def last_request(prompt: Any) -> str:
+    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+
+
+def trivial_scores(
+    check: Check, cases: Sequence[Case], commonest: str, best: Sequence[str]
+) -> dict[str, dict[str, float]]:
+    """What is to be had without understanding a prompt. `best` are the answers of the best decoder.
+
+    A checker may fail on such an answer, as a JSON parser would. That counts as zero.
+    """
+
+    def lenient(case: Case, answer: str) -> Score:
+        try:
+            return score_of(check, case, answer)
+        except ValueError:
+            return 0.0
+
+    answers = {
+        "the commonest answer": [commonest for _ in cases],
+        "a copy of the prompt": [last_request(case.prompt) for case in cases],
+        "its answer to another prompt": [*best[1:], best[0]],
+    }
+    return {
+        name: {
+            "score": statistics.fmean(map(lenient, cases, texts)),
+            "chrf": statistics.fmean(map(chrf_of, cases, texts)),
+        }
+        for name, texts in answers.items()
+    }

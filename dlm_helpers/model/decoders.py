@@ -1,0 +1,118 @@
+"""Decoders by name, and the choice of one for a model. What each needs and offers, it says itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..decoding.base import Ability, Decoder, Traits, as_decoder
+from ..decoding.causal import Autoregressive, NgramDrafting, Speculative
+from ..decoding.denoising import USUAL_BLOCK, Diffusion
+from ..decoding.drafted import Drafted
+from ..decoding.editing import Editing, Remasking
+from ..decoding.leaping import TauLeaping
+from ..decoding.ngrams import NgramTable
+from ..decoding.overlapped import Overlapped
+from ..records.task import task
+from ..training.objectives import objectives_where
+from ..training.recipe import Recipe
+from .effort import effort_decoder, effort_level, require_effort
+
+OPEN_DRAFT = 8  # where each word is a choice, a longer draft is only dearer
+DECODERS: dict[str, tuple[Decoder, ...]] = {  # a name means the first of its decoders that a model can use
+    "speculative": (Drafted(), Speculative()),
+    "overlapped": (Overlapped(),),
+    "tweedie": (TauLeaping(method="tweedie"),),
+    "euler": (TauLeaping(method="euler"),),
+    "diffusion": (Diffusion(), TauLeaping()),
+    "autoregressive": (Autoregressive(),),
+    "ngram": (NgramDrafting(),),
+    "remasking": (Remasking(),),
+    "editing": (Editing(),),
+}
+BUILT_IN_DECODERS = frozenset(DECODERS)
+
+
+def register_decoder(name: str, decoder: Decoder) -> None:
+    """Every model that has what it `needs` then offers it by this name, and `compare` races it."""
+    if not isinstance(name, str) or name in BUILT_IN_DECODERS:
+        raise ValueError(f"a decoder's name must be a string that no built-in one has, not {name!r}")
+    DECODERS[name] = (as_decoder(decoder),)
+
+
+def traits_of(recipe: Recipe, ngrams: NgramTable, drafter_block: int, from_pairs: bool) -> Traits:
+    own_task = task(recipe.task) if recipe.task else None
+    settled = bool(own_task and not own_task.temperature)
+    if own_task and recipe.in_place:
+        block_size = own_task.max_new_tokens
+    else:
+        block_size = USUAL_BLOCK if recipe.full_attention else recipe.block_size
+    return Traits(
+        abilities=recipe.abilities | {Ability.DRAFTER} if drafter_block else recipe.abilities,
+        attention=recipe.method.attention,
+        block_size=block_size,
+        draft_length=drafter_block or (block_size if settled or from_pairs else min(block_size, OPEN_DRAFT)),
+        ngrams=ngrams,
+        answers=bool(own_task or from_pairs),
+        settled=settled,
+        allows_stale_cache=Ability.ANY_CANVAS in recipe.abilities and not (recipe.in_place or recipe.pretrained),
+    )
+
+
+class Decoders:
+    """Those that one model can use."""
+
+    def __init__(self, recipe: Recipe, traits: Traits) -> None:
+        self.recipe = recipe
+        self.traits = traits
+        self.first = "speculative" if Ability.DRAFTER in traits.abilities else recipe.method.decoder
+        self.default = "diffusion" if traits.settled and recipe.method.has_both_modes else self.first
+
+    def can_use(self, decoder: Decoder) -> bool:
+        return decoder.needs <= self.traits.abilities
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        usable = [name for name, decoders in DECODERS.items() if any(map(self.can_use, decoders))]
+        return tuple(sorted(usable, key=lambda name: name != self.first))
+
+    def refusal(self, label: str, decoders: Sequence[Decoder]) -> ValueError:
+        lacking = (" and ".join(sorted(decoder.needs - self.traits.abilities)) for decoder in decoders)
+        own = self.recipe.method
+        able = objectives_where(
+            lambda other: other is not own and any(each.needs <= set(other.abilities) for each in decoders)
+        )
+        return ValueError(
+            f"this model (objective={self.recipe.objective!r}) cannot use the {label} decoder, which needs "
+            f"{', or else '.join(lacking)}. It has: {', '.join(self.names)}."
+            + (f" One trained with {able} could." if able else "")
+        )
+
+    def fitted(self, given: Any) -> Decoder:
+        """A decoder object, checked against this model, with what it leaves open filled in."""
+        decoder = as_decoder(given).fitted_to(self.traits)
+        if not self.can_use(decoder):
+            raise self.refusal(type(decoder).__name__, [decoder])
+        return decoder
+
+    def named(self, name: str, effort: str | None = None, constrained: bool = False) -> Decoder:
+        if name not in DECODERS:
+            raise ValueError(f"decoder must be one of {', '.join(DECODERS)}, or a decoder object, not {name!r}")
+        decoder = next(filter(self.can_use, DECODERS[name]), None)
+        if decoder is None:
+            raise self.refusal(name, DECODERS[name])
+        decoder = decoder.with_settings(**decoder.usual_settings(self.traits))
+        # Effort decides which kind "diffusion" is. But SEDD's own sampler may not keep to a constraint.
+        if effort and name == "diffusion" and not (constrained and self.recipe.timed):
+            decoder = effort_decoder(self.recipe, effort)
+        elif effort:
+            decoder = decoder.with_settings(**decoder.effort_settings(effort_level(self.recipe, effort)))
+        return self.fitted(decoder)
+
+    def choose(self, given: Any, effort: str | None = None, constrained: bool = False) -> Decoder:
+        """From a name, an object or None. An effort or a constraint makes diffusion the default."""
+        require_effort(effort)
+        if given is not None:
+            return self.named(given, effort, constrained) if isinstance(given, str) else self.fitted(given)
+        if effort is None and self.recipe.task and task(self.recipe.task).effort_levels:
+            effort = "high"
+        wants_diffusion = (effort or constrained) and "diffusion" in self.names
+        return self.named("diffusion" if wants_diffusion else self.default, effort, constrained)

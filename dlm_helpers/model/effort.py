@@ -1,0 +1,37 @@
+"""The effort dial: how much the diffusion decoder refines at each level."""
+
+from ..decoding.base import Ability, Decoder, Effort
+from ..decoding.denoising import Diffusion
+from ..decoding.editing import Editing
+from ..decoding.leaping import TauLeaping
+from ..records.task import EFFORTS, task
+from ..training.recipe import Recipe
+
+USUAL_LEVELS = (Effort(0.0, None, 4), Effort(0.5, 1, 16), Effort(0.9, 2, 64), Effort(0.99, 8, 256))
+
+
+class EffortWarning(UserWarning):
+    """An effort was asked for where it can change nothing."""
+
+
+def require_effort(effort: object) -> None:
+    if effort is not None and effort not in EFFORTS:
+        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
+
+
+def effort_level(recipe: Recipe, effort: str) -> Effort:
+    """A task may have levels of its own."""
+    require_effort(effort)
+    index = EFFORTS.index(effort)
+    own = task(recipe.task).effort_levels if recipe.task else ()
+    return Effort(*own[index], USUAL_LEVELS[index].steps) if own else USUAL_LEVELS[index]
+
+
+def effort_decoder(recipe: Recipe, effort: str, edit: bool = False) -> Decoder:
+    """A model that was not trained to edit only moves its threshold. `edit` edits even where the level would not."""
+    level = effort_level(recipe, effort)
+    if Ability.SCORES in recipe.abilities:
+        return TauLeaping(steps=level.steps)
+    if Ability.EDITS in recipe.abilities and (edit or level.reviews is not None):
+        return Editing(threshold=level.threshold, reviews=level.reviews or 0)
+    return Diffusion(threshold=level.threshold)

@@ -1,0 +1,83 @@
+"""Loading a model: one of ours, or a published one."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..common.devices import Device, resolve_device, resolve_dtype, wants_int8
+from ..common.hub import is_hub_name
+from ..common.shipped import CHECKPOINTS, find_checkpoint
+from ..decoding.checks import require_flags
+from ..drafter.files import DRAFTER_CONFIG, load_drafter, shipped_drafter
+from ..pretrained.hub import is_published
+from ..pretrained.published import load_published
+from ..training.checkpoint import Checkpoint, load_checkpoint
+from ..training.defaults import recipe_for
+from .model import Model
+from .runners import Parts
+
+Source = str | os.PathLike[str]
+
+
+def parts_of(stored: Checkpoint, device: torch.device, dtype: torch.dtype) -> Parts:
+    return Parts(stored.network().to(device, dtype), stored.tokenizer, stored.recipe, stored.training, stored.ngrams)
+
+
+def own_parts(folder: Path, device: torch.device, dtype: torch.dtype, base: Source | None) -> Parts:
+    if (folder / DRAFTER_CONFIG).exists():
+        raise ValueError(f"{folder} holds a drafter: load its model, with drafter= naming this folder")
+    return parts_of(load_checkpoint(folder, base), device, dtype)
+
+
+def published_parts(source: Source, device: torch.device, dtype: Any, drafter: Source | None) -> Parts:
+    published = load_published(source, device, resolve_dtype(dtype, device), keep_large_narrow=dtype is None)
+    recipe = recipe_for(None, {"objective": "ar" if published.causal else "mdlm", "pretrained": published.name})
+    folder = shipped_drafter(published) if drafter is None else Path(drafter).expanduser()
+    loaded = load_drafter(folder, published) if folder else None
+    return Parts(published.network, published.tokenizer, recipe, {}, drafter=loaded)
+
+
+def load(
+    source: Source,
+    device: Device = None,
+    compile: bool = False,
+    dtype: str | torch.dtype | None = None,
+    drafter: Source | None = None,
+    base: Source | None = None,
+) -> Model:
+    """A shipped checkpoint by name, a folder, or a hub name. `./name`, or any `Path`, always means the folder.
+
+    `base` says where the published model under a run's adapters is, if it has moved.
+    """
+    require_flags(compile=compile)
+    int8 = wants_int8(dtype)
+    chosen = resolve_device("cpu" if int8 and device is None else device)
+    if int8 and (chosen.type != "cpu" or compile):
+        raise ValueError("dtype='int8' has kernels of its own for the CPU, so it takes no other device and no compile")
+    for name, value in (("drafter", drafter), ("base", base)):
+        if value is not None and not isinstance(value, str | os.PathLike):
+            raise ValueError(f"{name} must be a folder, not {value!r}")
+    dtype = None if int8 else dtype
+    if is_hub_name(source) or is_published(folder := find_checkpoint(source)):
+        parts = published_parts(source, chosen, dtype, drafter)
+    elif drafter is not None:
+        raise ValueError(f"a drafter belongs to a published model, and {source} is not one")
+    else:
+        parts = own_parts(folder, chosen, resolve_dtype(dtype, chosen), base)
+    if base is not None and not parts.recipe.lora:
+        raise ValueError(f"base is for a run with adapters, and {source} has none")
+    return Model(parts, chosen, compile, int8)
+
+
+def twin_folder(folder: Source) -> Path:
+    path = Path(os.path.abspath(Path(folder).expanduser()))
+    return path.with_name(f"{path.name}-ar")
+
+
+def twin_of(model: Source) -> Source | None:
+    """Its name or folder with "-ar", if that is there."""
+    if isinstance(model, str) and (CHECKPOINTS / f"{model}-ar").is_dir() and Path(model).name == model:
+        return f"{model}-ar"
+    return folder if (folder := twin_folder(model)).is_dir() else None

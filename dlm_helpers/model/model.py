@@ -1,0 +1,281 @@
+"""The text-level object that users hold."""
+
+import os
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, overload
+
+import torch
+from tqdm import tqdm
+
+from ..common.devices import one_thread
+from ..common.hub import require_extra
+from ..decoding import Constraint, Sampler, SlidingWindow
+from ..decoding.base import Decoder
+from ..decoding.checks import require_count, require_flags
+from ..decoding.gaps import likeliest
+from ..decoding.loop import constrain, longest_text, run_passes
+from ..decoding.record import Row
+from ..pretrained.export import save_published
+from ..pretrained.tokenizer import PublishedTokenizer
+from ..records.task import task
+from ..training.data import batches_of, windows
+from ..training.scoring import total_bits
+from ..transformer import CompiledRunner, GraphRunner
+from .batches import in_batches
+from .decoders import Decoders, traits_of
+from .effort import EffortWarning, effort_level
+from .generation import Generation, text_so_far
+from .prompts import Prompt, Requests, as_prompts, warn_caller
+from .runners import Parts, decoders_view, int8_runner, runner_for
+
+Messages = list[dict[str, str]]
+Prompts = list[str] | tuple[str, ...] | list[Messages]
+LONGEST_SCORED = 1024  # tokens in a window
+FINISHED = object()
+
+
+class Model:
+    """A network with its tokenizer. Get one from `load` or `train`."""
+
+    def __init__(self, parts: Parts, device: torch.device, compile: bool = False, int8: bool = False) -> None:
+        self.network = parts.network
+        self.tokenizer = parts.tokenizer
+        self.recipe = recipe = parts.recipe
+        self.training = parts.training
+        self.drafter = parts.drafter
+        self.task = task(recipe.task) if recipe.task else None
+        self.device = device
+        self.dtype = torch.int8 if int8 else parts.network.embedding.dtype
+
+        self.network.full_attention = recipe.full_attention
+        self.network.block_size = recipe.block_size if recipe.method.attention == "block" else None
+        self._parts = parts
+        self._runner = int8_runner(parts) if int8 else runner_for(self.network, compile)
+        self.runner = decoders_view(self._runner, parts)  # what `decode` takes
+
+        longest_answer = parts.training.get("data", {}).get("longest_answer", 0)
+        drafter_block = parts.drafter.config.block_size if parts.drafter else 0
+        self._requests = Requests(self.tokenizer, self.task, recipe.in_place, longest_answer)
+        self.traits = traits_of(recipe, parts.ngrams, drafter_block, from_pairs=bool(longest_answer))
+        self._decoders = Decoders(recipe, self.traits)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.compiled or self.dtype == torch.int8:
+            raise pickle.PicklingError("a compiled or int8 model cannot be pickled; call dlm.load in each worker")
+        return Model, (self._parts, self.device)
+
+    def __repr__(self) -> str:
+        count = sum(weight.numel() for weight in self.network.parameters())
+        origin = [f"from {self.recipe.pretrained}"] if self.recipe.pretrained else []
+        origin += [f"trained on {self.training['data']['source']}"] if self.training else []
+        origin += [f"with adapters of rank {self.recipe.lora}"] if self.recipe.lora else []
+        origin += ["with a drafter"] if self.drafter else []
+        return f"Model({self.recipe.objective}, {count / 1e6:.2f}M parameters, {', '.join(origin)})"
+
+    @property
+    def decoders(self) -> tuple[str, ...]:
+        """The names of the decoders that this model can use."""
+        return self._decoders.names
+
+    @property
+    def default_decoder(self) -> str:
+        return self._decoders.default
+
+    @property
+    def compiled(self) -> bool:
+        """True if compilation was asked for and no build has failed."""
+        runner = self._runner
+        return not runner.failed if isinstance(runner, CompiledRunner) else isinstance(runner, GraphRunner)
+
+    def example_prompts(self, count: int = 5, seed: int = 0) -> list[str]:
+        """Held-out prompts in the language that a task model learned."""
+        if self.task is None:
+            raise ValueError(
+                "this model continues any text; example prompts come with a task model, such as 'programs'"
+            )
+        return self.task.example_prompts(count, seed)
+
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        """The ids of this prompt, as `generate` reads it, but for a last space, which that leaves to the new text."""
+        return self._requests.encoded(self.task.prepare(prompt) if self.task and isinstance(prompt, str) else prompt)
+
+    def decoder(self, name: str | Decoder | None = None, *, effort: str | None = None, **settings: Any) -> Decoder:
+        """The decoder of this name (or the default one), set up for this model, with any `settings` changed."""
+        return self._decoders.fitted(self._decoders.choose(name, effort).with_settings(**settings))
+
+    def constraint(self, regex: str | None = None, schema: Mapping[str, Any] | None = None) -> Constraint | None:
+        """The automaton over this model's tokens that `generate` uses. The latest few are kept."""
+        return self._requests.constraint(regex, schema)
+
+    def _choose(
+        self, decoder: str | Decoder | None, effort: str | None, sliding_window: bool = False, constrained: bool = False
+    ) -> Decoder:
+        require_flags(sliding_window=sliding_window)
+        chosen = self._decoders.choose(decoder, effort, constrained)
+        if effort and not (self.task and self.task.writes_working):
+            named = decoder is None or isinstance(decoder, str)
+            if chosen.lossless:
+                warn_caller("effort changes nothing here: this decoder writes the AR mode's own text", EffortWarning)
+            elif not (named and chosen.effort_settings(effort_level(self.recipe, effort))):
+                warn_caller("effort changes nothing here: this decoder keeps its own settings", EffortWarning)
+        if sliding_window and not chosen.slides:
+            chosen = SlidingWindow(chosen)
+        if chosen.slides and self._requests.replies:
+            raise ValueError("a task's prompt would slide out of the window; use a text model, such as 'python'")
+        return chosen
+
+    def _sampler(self, temperature: float, top_p: float, seed: int | None) -> Sampler:
+        return Sampler(temperature, top_p, seed, self.tokenizer.mask_id, self.tokenizer.spelled_ids)
+
+    def _passes(self, decoder: Decoder, rows: list[Row], sampler: Sampler) -> Iterator[None]:
+        """In int8, PyTorch keeps to one thread: its idle ones would spin on the cores that the next pass needs."""
+        passes = run_passes(self.runner, decoder, rows, sampler)
+        while True:
+            with one_thread() if self.dtype == torch.int8 else nullcontext():
+                if next(passes, FINISHED) is FINISHED:
+                    return
+            yield
+
+    def _run(self, decoder: Decoder, rows: list[Row], sampler: Sampler, progress: bool = True) -> list[Generation]:
+        batches = in_batches(rows, self.network, self.traits, decoder)
+        bar = tqdm(total=len(rows), unit="prompt", delay=2) if progress and len(batches) > 1 else None
+        with bar if bar is not None else nullcontext():
+            for batch in batches:
+                for _ in self._passes(decoder, batch, sampler):
+                    pass
+                if bar is not None:
+                    bar.update(len(batch))
+        return [Generation.of(row, self.tokenizer, self.task.spacing if self.task else ()) for row in rows]
+
+    @overload
+    def generate(
+        self, prompt: str | Messages = ..., max_new_tokens: int | None = ..., **options: Any
+    ) -> Generation: ...
+    @overload
+    def generate(self, prompt: Prompts, max_new_tokens: int | None = ..., **options: Any) -> list[Generation]: ...
+    def generate(  # type: ignore[misc]
+        self,
+        prompt: Prompt | Prompts = "",
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        decoder: str | Decoder | None = None,
+        effort: str | None = None,
+        sliding_window: bool = False,
+        regex: str | None = None,
+        schema: Mapping[str, Any] | None = None,
+        chat: bool | None = None,
+        progress: bool = True,
+    ) -> Generation | list[Generation]:
+        """Continue a text, or answer a prompt or messages. A list of prompts goes in batches, and gives a list."""
+        require_flags(progress=progress)
+        constraint = self._requests.constraint(regex, schema)
+        chosen = self._choose(decoder, effort, sliding_window, constrained=constraint is not None)
+        sampler = self._sampler(temperature, top_p, seed)
+        prompts, many = as_prompts(prompt)
+        context = longest_text(self.runner, chosen)
+        rows = self._requests.to_answer(prompts, max_new_tokens, context, effort, chat, heal=constraint is None)
+        results = self._run(chosen, constrain(rows, chosen, constraint), sampler, progress)
+        return results if many else results[0]
+
+    def stream(
+        self,
+        prompt: Prompt = "",
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        decoder: str | Decoder | None = None,
+        effort: str | None = None,
+        sliding_window: bool = False,
+        regex: str | None = None,
+        schema: Mapping[str, Any] | None = None,
+        chat: bool | None = None,
+    ) -> Iterator[str]:
+        """The whole current text after each pass, with ░ for open positions. The last item is `generate`'s text."""
+        constraint = self._requests.constraint(regex, schema)
+        chosen = self._choose(decoder, effort, sliding_window, constrained=constraint is not None)
+        sampler = self._sampler(temperature, top_p, seed)
+        context = longest_text(self.runner, chosen)
+        (row,) = self._requests.to_answer([prompt], max_new_tokens, context, effort, chat, heal=constraint is None)
+        passes = self._passes(chosen, constrain([row], chosen, constraint), sampler)
+        return (text_so_far(row, self.tokenizer) for _ in passes)
+
+    def infill(
+        self,
+        prefix: str,
+        suffix: str,
+        max_new_tokens: int = 16,
+        *,
+        min_new_tokens: int = 1,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        decoder: str | Decoder | None = None,
+    ) -> Generation:
+        """Write the text between two others. Each length of gap is filled, in one batch, and the likeliest is kept."""
+        if not self.recipe.full_attention or self._requests.replies:
+            raise ValueError("infill needs a text model that sees both sides of a gap, such as 'python-mdlm'")
+        require_count("min_new_tokens", min_new_tokens)
+        require_count("max_new_tokens", max_new_tokens, smallest=min_new_tokens)
+        chosen = self._choose(decoder, None)
+        sampler = self._sampler(temperature, top_p, seed)
+        if chosen.slides:
+            raise ValueError("infill cannot use a sliding window")
+        shortest = min_new_tokens if suffix and self.recipe.noise == "absorbing" else max_new_tokens
+        rows = self._requests.to_fill(prefix, suffix, range(shortest, max_new_tokens + 1), self._runner.context)
+        results = self._run(chosen, rows, sampler)
+        if len(rows) == 1:
+            return results[0]
+        return Generation.of(likeliest(self.runner, rows, self.tokenizer.mask_id), self.tokenizer)
+
+    @overload
+    def revise(self, prompt: str, draft: str | Sequence[int], **options: Any) -> Generation: ...
+    @overload
+    def revise(self, prompt: Prompts, draft: Sequence[str | Sequence[int]], **options: Any) -> list[Generation]: ...
+    def revise(  # type: ignore[misc]
+        self,
+        prompt: str | Prompts,
+        draft: Any,
+        *,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        decoder: str | Decoder | None = None,
+    ) -> Generation | list[Generation]:
+        """Correct a draft of the answer, and fill in any ░ in it. Lists of prompts and drafts give a list."""
+        chosen = self._choose(decoder or "editing", None)
+        if not chosen.revises:
+            raise ValueError("this decoder cannot start from a draft; use 'editing', 'remasking' or 'diffusion'")
+        prompts, many = as_prompts(prompt)
+        draft = draft.tolist() if hasattr(draft, "tolist") else draft
+        if many and not (isinstance(draft, list | tuple) and len(draft) == len(prompts)):
+            raise ValueError(f"{len(prompts)} prompts need a list of as many drafts")
+        drafts = draft if many else [draft]
+        rows = self._requests.to_revise(prompts, drafts, self._runner.context, None)
+        results = self._run(chosen, rows, self._sampler(temperature, top_p, seed))
+        return results if many else results[0]
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write the AR mode, with any adapters merged in, to a new folder that `transformers` loads."""
+        if not (isinstance(self.tokenizer, PublishedTokenizer) and self.recipe.causal):
+            raise ValueError("save_pretrained needs a model made from a published one, with objective 'ar' or 'joint'")
+        require_extra()
+        save_published(self.network, self.tokenizer, Path(folder).expanduser())
+
+    def bits_per_byte(self, text: str, *, draws: int = 8, seed: int = 0) -> float:
+        """Exact for `ar` and `joint`; otherwise an upper bound, estimated from `draws` noisings of each window.
+
+        Long text is cut into windows of the context's length that are scored apart, so every byte counts once.
+        """
+        require_count("draws", draws)
+        rows = windows(self.tokenizer.encode(text), self.tokenizer, min(self._runner.context, LONGEST_SCORED))
+        if not rows:
+            raise ValueError("cannot score empty text")
+        return total_bits(self.network, self.recipe, batches_of(rows, self.tokenizer), draws, seed) / len(text.encode())

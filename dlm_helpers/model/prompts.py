@@ -1,0 +1,228 @@
+"""From the text that a user gives to the rows that a decoder advances."""
+
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeGuard
+
+from ..decoding import Constraint
+from ..decoding.checks import require_count, require_flags
+from ..decoding.loop import start_rows
+from ..decoding.record import Row
+from ..records.task import Task
+from ..text import Tokenizer
+from ..text.messages import Message, normalized_messages, text_with_calls
+from ..text.patterns import token_automaton
+from ..text.schemas import schema_pattern
+from ..training.grids import BLANK
+
+TEXT_BUDGET = 128
+OPEN = "░"  # an open position, in a draft
+BASE_NOTICE = (
+    "this model has a chat template, so a string is sent as a user's message. But it looks like a base model: pass "
+    "chat=False to continue the text, or chat=True to go on as a chat"
+)
+Prompt = str | Sequence[Mapping[str, Any]]
+
+
+class UnfamiliarPromptWarning(UserWarning):
+    """A task model was given a prompt outside the language that it learned."""
+
+
+def warn_caller(message: str, kind: type[Warning]) -> None:
+    """Point at the first line outside this package."""
+    frame = sys._getframe()
+    level = 1
+    package = str(Path(__file__).parents[1])
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame = frame.f_back
+        level = level + 1
+    warnings.warn(message, kind, stacklevel=level)
+
+
+def require_text(name: str, text: object) -> None:
+    if not isinstance(text, str):
+        raise ValueError(f"{name} must be a string, not {type(text).__name__}")
+
+
+def is_conversation(prompt: object) -> TypeGuard[Sequence[Mapping[str, str]]]:
+    """A list of messages, as against a string or a batch."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def as_prompts(given: Any) -> tuple[Sequence[Any], bool]:
+    """And whether several were given: as a list, an array, a Series, or a DataFrame of one column."""
+    if hasattr(given, "columns") and hasattr(given, "iloc"):
+        if len(given.columns) != 1:
+            raise ValueError(f"choose the DataFrame's column of prompts, among {list(given.columns)}")
+        given = given.iloc[:, 0]
+    given = given.tolist() if hasattr(given, "tolist") else given
+    many = isinstance(given, Sequence) and not isinstance(given, str | bytes) and not is_conversation(given)
+    return given if many else [given], many
+
+
+class Reading(NamedTuple):
+    """A prompt as the model reads it: a template's or a request's tokens, and then any text to continue."""
+
+    tokens: list[int]
+    continues_text: bool = False
+    first_tokens: Sequence[int] = ()
+
+
+class Requests:
+    def __init__(self, tokenizer: Tokenizer, task: Task | None, in_place: bool, longest_answer: int = 0) -> None:
+        """A model that learned from a user's pairs has a `longest_answer`, in tokens."""
+        self.tokenizer = tokenizer
+        self.task = task
+        self.in_place = in_place
+        self.replies = bool(task or longest_answer)
+        self.budget = task.max_new_tokens if task else longest_answer or TEXT_BUDGET
+        self._built = lru_cache(maxsize=8)(
+            lambda regex: Constraint(*token_automaton(regex, tokenizer), tokenizer.end_id)
+        )
+
+    def constraint(self, regex: str | None, schema: Mapping[str, Any] | None) -> Constraint | None:
+        if regex is not None and schema is not None:
+            raise ValueError("give regex or schema, not both")
+        if regex is not None:
+            require_text("regex", regex)
+            return self._built(regex)
+        return None if schema is None else self._built(schema_pattern(schema))
+
+    def _prepared(self, prompt: str, effort: str | None) -> str:
+        require_text("a prompt", prompt)
+        if self.task is None:
+            return prompt
+        if reason := self.task.unfamiliar(prompt):
+            warn_caller(
+                f"this prompt is outside the language that the model learned, so the answer may be wrong: {reason}. "
+                "See model.example_prompts().",
+                UnfamiliarPromptWarning,
+            )
+        return self.task.prepare(prompt, effort or "high")
+
+    def continuing(self, encode: Callable[[str], list[int]], text: str, heal: bool) -> Reading:
+        """In training, a space went with the token after it. So a last one is left for the first new token to write."""
+        if heal and text.endswith(" ") and self.tokenizer.spaced_ids:
+            return Reading(encode(text[:-1]), True, self.tokenizer.spaced_ids)
+        return Reading(encode(text), True)
+
+    def _conversation(self, given: Sequence[Mapping[str, Any]], heal: bool) -> Reading:
+        """A last message from the assistant is continued."""
+        tokenizer = self.tokenizer
+        messages = normalized_messages(given)
+        if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+            if len(messages) == 1:
+                raise ValueError("a conversation needs a message before the assistant's")
+            before = self._answer_after(messages[:-1])
+            if begun := messages[-1]["content"]:
+                return self.continuing(lambda text: before + tokenizer.encode(text), begun, heal)
+            return Reading(before)
+        return Reading(self._answer_after(messages))
+
+    def _answer_after(self, messages: list[Message]) -> list[int]:
+        tokenizer = self.tokenizer
+        if self.replies and not (self.task or tokenizer.chats):
+            return tokenizer.join_turns((each["role"], tokenizer.encode(text_with_calls(each))) for each in messages)
+        return tokenizer.encode_chat(messages)
+
+    def read(self, prompt: Prompt, chat: bool | None = None, heal: bool = True) -> Reading:
+        """To a chat model, a string is a user's message, unless `chat` is False."""
+        if chat is not None:
+            require_flags(chat=chat)
+        if is_conversation(prompt):
+            if chat is not None and not chat:
+                raise ValueError("with chat=False, a prompt must be a string, not messages")
+            return self._conversation(prompt, heal)
+        require_text("a prompt", prompt)
+        if chat is None and getattr(self.tokenizer, "looks_like_base", False):
+            warn_caller(BASE_NOTICE, UserWarning)
+        if self.tokenizer.chats if chat is None else chat:
+            return Reading(self._answer_after([{"role": "user", "content": str(prompt)}]))
+        if self.replies:
+            return Reading(self.tokenizer.encode_prompt(str(prompt), reply=True))
+        return self.continuing(self.tokenizer.encode_prompt, str(prompt), heal)
+
+    def encoded(self, prompt: Prompt, chat: bool | None = None) -> list[int]:
+        """The whole of it, a last space included."""
+        return self.read(prompt, chat, heal=False).tokens
+
+    def to_answer(
+        self,
+        prompts: Sequence[Any],
+        budget: int | None,
+        context: float,
+        effort: str | None,
+        chat: bool | None = None,
+        heal: bool = True,
+    ) -> list[Row]:
+        texts = [prompt if is_conversation(prompt) else self._prepared(prompt, effort) for prompt in prompts]
+        began = time.perf_counter()
+        usual = self.budget
+        readings = [self.read(text, chat, heal) for text in texts]
+        encoded = [reading.tokens for reading in readings]
+        if self.in_place and budget is not None:
+            require_count("for a grid, max_new_tokens", budget, smallest=usual - 1)
+            budget = None
+        budgets = [int(max(1, min(usual, context - len(ids)))) if budget is None else budget for ids in encoded]
+        rows = start_rows(encoded, budgets, context, self.tokenizer.end_id, self.tokenizer.other_ends)
+        for row, reading in zip(rows, readings, strict=True):
+            row.began = began
+            row.continues_text = reading.continues_text
+            row.first_tokens = reading.first_tokens
+            if self.in_place:
+                self._write_clues(row, [self.tokenizer.mask_id] * (usual - 1))
+        return rows
+
+    def _write_clues(self, row: Row, cells: list[int]) -> None:
+        (blank,) = self.tokenizer.encode(BLANK)
+        given = [*row.prompt[1:-1], self.tokenizer.end_id]
+        row.frozen = frozenset(at for at, token in enumerate(given) if token != blank)
+        row.opening_draft = [token if at in row.frozen else cells[at] for at, token in enumerate(given)]
+
+    def _draft_ids(self, draft: str | Sequence[int]) -> list[int]:
+        tokenizer = self.tokenizer
+        if not isinstance(draft, str):
+            if not isinstance(draft, list | tuple) or not all(
+                hasattr(id_, "__index__") and (tokenizer.is_text(id_) or id_ == tokenizer.mask_id) for id_ in draft
+            ):
+                raise ValueError("a draft must be a string, or a list of this model's token ids and masks")
+            return list(map(int, draft))
+        if self.in_place and self.task:
+            draft = self.task.prepare(draft.replace(OPEN, BLANK)).replace(BLANK, OPEN)
+        return [id_ for part in draft.split(OPEN) for id_ in (*tokenizer.encode(part), tokenizer.mask_id)][:-1]
+
+    def to_revise(
+        self, prompts: Sequence[Any], drafts: Sequence[str | Sequence[int]], context: int, effort: str | None
+    ) -> list[Row]:
+        """A task's answer may come out longer or shorter than its draft. Other text keeps its number of tokens."""
+        rows = self.to_answer(prompts, None, context, effort, heal=False)
+        for row, draft in zip(rows, map(self._draft_ids, drafts), strict=True):
+            if not draft:
+                raise ValueError("the draft is empty, so there is nothing to revise; use generate")
+            if self.in_place:
+                if len(draft) != row.budget - 1:
+                    raise ValueError(f"a grid has {row.budget - 1} cells, but this draft has {len(draft)}")
+                self._write_clues(row, draft)
+                continue
+            finished = self.replies and draft[-1] != self.tokenizer.mask_id
+            row.opening_draft = [*draft, self.tokenizer.end_id] if finished else draft
+            row.budget = max(row.budget if self.replies else 0, len(row.opening_draft))
+            start_rows([row.prompt], [row.budget], context, None)
+        return rows
+
+    def to_fill(self, prefix: str, suffix: str, lengths: range, context: int) -> list[Row]:
+        """A row for each length of the gap. None may stop early, since text follows."""
+        require_text("prefix", prefix)
+        require_text("suffix", suffix)
+        before, _, first_tokens = self.continuing(self.tokenizer.encode_prompt, prefix, heal=True)
+        after = self.tokenizer.encode(suffix)
+        if len(before) + lengths[-1] + len(after) > context:
+            raise ValueError(
+                f"{len(before)} prefix tokens, {lengths[-1]} new ones and {len(after)} suffix tokens exceed the "
+                f"context of {context}"
+            )
+        return [Row(before, length, None, suffix=after, first_tokens=first_tokens) for length in lengths]

@@ -1,0 +1,176 @@
+"""Training a model, with or without its twin, or a drafter for a published one."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..common.devices import Device, resolve_device, training_dtype
+from ..common.files import new_run_folder
+from ..common.settings import require_known
+from ..common.shipped import find_checkpoint
+from ..decoding.base import Ability
+from ..decoding.checks import require_flags
+from ..drafter.prompts import generated_prompts
+from ..drafter.training import DrafterRecipe, run_drafter_recipe
+from ..pretrained.published import load_published, read_without_weights
+from ..records.source import READER, Data
+from ..training.checkpoint import CONFIG, read_config
+from ..training.defaults import complete_recipe, twin_recipe
+from ..training.ranks import Ranks
+from ..training.recipe import Recipe
+from ..training.state import ADVICE, RESUME, require_same_run, stored_identity
+from ..training.trainer import RunOptions, require_runnable, run_recipe
+from .loading import Source, load, parts_of, twin_folder, twin_of
+from .model import Model
+from .prompts import Prompt, Requests, as_prompts
+
+
+def run_folder(out: Source | None, label: str, progress: bool) -> Path:
+    folder = Path(out).expanduser() if out is not None else new_run_folder(label)
+    if out is None and progress and Ranks.here().leads:
+        print(f"Training in {folder}", file=sys.stderr)
+    return folder
+
+
+def identity_in(out: Source | None, options: RunOptions) -> dict[str, Any]:
+    """Of the run that this call would continue, or empty."""
+    return {} if out is None or options.overwrite else stored_identity(Path(out).expanduser())
+
+
+def planned(data: Any, out: Source | None, options: RunOptions, settings: dict[str, Any]) -> tuple[Recipe, Data | None]:
+    """The recipe and its data, which a run that is being continued reads by the rules that it began with."""
+    begun = identity_in(out, options)
+    recipe, source = complete_recipe(data, settings, (begun.get("reader") or 1) if begun else READER)
+    if source and source._reader != READER and options.progress:
+        print(f"{out} was begun by an earlier version, so its data is read as it was then.", file=sys.stderr)
+    if settings.get("accumulate") is None and recipe.accumulate == 1:
+        recipe = replace(recipe, accumulate=Ranks.here().count)
+    return recipe, source
+
+
+def trained(recipe: Recipe, source: Data | None, folder: Path, options: RunOptions) -> Model:
+    ranks = Ranks.here()
+    device = ranks.own_device(resolve_device(options.device))
+    stored = run_recipe(recipe, folder, device, source, options)
+    if ranks.leads:
+        return load(folder, device, dtype="float32")
+    return Model(parts_of(stored, device, torch.float32), device)
+
+
+def train(
+    data: Any = None,
+    *,
+    out: Source | None = None,
+    device: Device = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    compile: bool = False,
+    tokenizer: Any = None,
+    **settings: Any,
+) -> Model:
+    """Train on your data (see `Data`), on a `Task`, by a recipe or its name, or on the standard library's source.
+
+    `settings` are the fields of `Recipe`, such as `objective`, `steps` or `minutes`, `seed` and `size`. The same call
+    continues an interrupted run in `out`. With no `out`, the run gets a new folder under `runs/`.
+    """
+    options = RunOptions(device=device, overwrite=overwrite, progress=progress, compile=compile, tokenizer=tokenizer)
+    recipe, source = planned(data, out, options, settings)
+    return trained(recipe, source, run_folder(out, recipe.objective, progress), options)
+
+
+def start_of_twin(recipe: Recipe) -> str | None:
+    """The starting model's own twin, or else its AR mode."""
+    if not recipe.start:
+        if recipe.pretrained and not read_without_weights(recipe.pretrained)[2]:
+            raise ValueError(f"{recipe.pretrained} is not a causal model, so it has no AR twin; use train")
+        return None
+    if twin := twin_of(recipe.start):
+        return os.fspath(twin)
+    if not read_config(find_checkpoint(recipe.start) / CONFIG).recipe.causal:
+        raise ValueError(f"{recipe.start} has no AR mode and no twin, so a twin has nothing to start from; use train")
+    return recipe.start
+
+
+def train_twins(data: Any = None, *, out: Source | None = None, **options: Any) -> tuple[Model, Model]:
+    """Train a diffusion model in `out`, and then its AR twin in `out`-ar until that has had as much compute.
+
+    It takes what `train` does. The first model gets half of `minutes`, and its twin needs about as long.
+    """
+    run = RunOptions(**{each.name: options.pop(each.name) for each in fields(RunOptions) if each.name in options})
+    recipe, source = planned(data, out, run, options)
+    if recipe.abilities == {Ability.NEXT_TOKEN}:
+        raise ValueError(f"objective={recipe.objective!r} is the twin's; give the diffusion model's objective")
+    twin_start = start_of_twin(recipe)
+    folder = run_folder(out, recipe.objective, run.progress)
+    beside = twin_folder(folder)
+
+    # Whatever would stop the twin should stop the first model, before it has taken its time.
+    require_runnable(replace(recipe, start=twin_start), beside, source, run)
+    if (
+        not run.overwrite
+        and any((beside / name).exists() for name in (RESUME, CONFIG))
+        and not (folder / RESUME).exists()
+    ):
+        raise FileExistsError(f"{beside}, where the twin would go, holds another run. {ADVICE}")
+    if half := identity_in(folder, run).get("minutes"):
+        require_same_run({"minutes": 2 * half}, {"minutes": recipe.minutes}, folder)
+
+    ranks = Ranks.here()
+    with ranks.joined(ranks.own_device(resolve_device(run.device))):
+        model = trained(replace(recipe, minutes=recipe.minutes and recipe.minutes / 2), source, folder, run)
+        twin = twin_recipe(recipe, model.training, None if run.overwrite else beside)
+        return model, trained(replace(twin, start=twin_start), source, beside, run)
+
+
+def drafter_prompts(prompts: Any, recipe: DrafterRecipe) -> Sequence[Prompt]:
+    if prompts is None:
+        return generated_prompts(recipe.answers, recipe.seed)
+    found, many = as_prompts(prompts)
+    if not (many and found):
+        raise ValueError("prompts must be a list of at least one string or conversation")
+    if len(found) > recipe.answers:
+        raise ValueError(f"there are {len(found)} prompts, but answers={recipe.answers}; raise that, or give fewer")
+    return found
+
+
+def train_drafter(
+    source: Source,
+    prompts: Sequence[Prompt] | None = None,
+    *,
+    out: Source | None = None,
+    device: Device = None,
+    chat: bool | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Model:
+    """Train a drafter for a published causal model on its own answers to `prompts`, and return the model with it.
+
+    `settings` are the fields of `DrafterRecipe`. The same call continues an interrupted run in `out`.
+    """
+    require_flags(overwrite=overwrite, progress=progress)
+    require_known(settings, DrafterRecipe)
+    recipe = DrafterRecipe(**{name: value for name, value in settings.items() if value is not None})
+    prompts = drafter_prompts(prompts, recipe)
+    chosen = resolve_device(device)
+    target = load_published(source, chosen, training_dtype(chosen))
+    if not target.causal:
+        raise ValueError(f"{target.name} is not a causal model, so it cannot verify a draft")
+
+    requests = Requests(target.tokenizer, None, False)
+    encoded = [requests.encoded(prompt, chat) for prompt in prompts]
+    context = target.network.config.context
+    if len(longest := max(encoded, key=len)) + recipe.answer_tokens > context:
+        raise ValueError(
+            f"prompt {encoded.index(longest)} has {len(longest)} tokens, which with answer_tokens="
+            f"{recipe.answer_tokens} exceed the context of {context}"
+        )
+    folder = run_folder(out, "drafter", progress)
+    run_drafter_recipe(target, encoded, recipe, folder, overwrite, progress)
+    del target
+    return load(source, chosen, drafter=folder)

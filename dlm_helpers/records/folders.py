@@ -1,0 +1,98 @@
+"""Which files of a folder are data, and which split each belongs to."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..common.hub import settle_progress_bars
+from ..text.files import NotText, opened_text, plain_suffix
+from .tables import READERS
+from .task import SPLITS
+
+ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.I)
+UNREADABLE = {".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".tar", ".tgz", ".7z", ".zst"}
+
+
+def is_table(path: Path) -> bool:
+    return plain_suffix(path) in READERS
+
+
+def is_binary(path: Path) -> bool:
+    if is_table(path):
+        return False
+    if {path.suffix.lower(), plain_suffix(path)} & UNREADABLE:
+        return True
+    try:
+        with opened_text(path):
+            return False
+    except NotText:
+        return True
+
+
+def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    """In the order of their paths. A pattern may also be one file's path."""
+    found: set[Path] = set()
+    for pattern in patterns:
+        exact = folder / Path(pattern).expanduser()
+        own = [exact] if exact.is_absolute() and Path(pattern).expanduser().is_absolute() else folder.rglob(pattern)
+        files = {path for path in own if path.is_file()} or ({exact} if exact.is_file() else set())
+        if not files:
+            raise FileNotFoundError(f"no file in {folder} matches {pattern!r}")
+        found |= files
+    return sorted(found)
+
+
+def data_files(folder: Path, patterns: Sequence[str], left_out: Counter[str]) -> list[Path]:
+    """Its tables, or else its text files."""
+    every = matching(folder, patterns or ["*"])
+    if not patterns:
+        left_out["links to folders"] += sum(path.is_symlink() and path.is_dir() for path in folder.rglob("*"))
+    inside = {path: path.relative_to(folder).parts if path.is_relative_to(folder) else () for path in every}
+    shown = [path for path in every if not any(re.match(r"\.[^.]|~\$", part) for part in inside[path])]
+    left_out["hidden files"] += len(every) - len(shown)
+    readable = [path for path in shown if not is_binary(path)]
+    left_out["files that are neither text nor tables"] += len(shown) - len(readable)
+
+    plain = [path for path in readable if not ABOUT_THE_DATA.fullmatch(path.name)]
+    if not (tables := list(filter(is_table, plain))):
+        return readable
+    if other := next((path for path in plain if not is_table(path)), None):
+        raise ValueError(
+            f"{folder} holds both tables ({tables[0].name}) and other files ({other.name}). Choose with "
+            f"dlm.Data(..., files='*{tables[0].suffix}'), or --files"
+        )
+    left_out["files that describe the data"] += len(readable) - len(plain)
+    return tables
+
+
+def splits_named_in(name: str) -> list[str]:
+    """By the words that `datasets` knows, in a split's name or a file's path. The strictest comes first."""
+    settle_progress_bars()
+    from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
+
+    words = re.split(f"[{NON_WORDS_CHARS}/]", name.lower())
+    return [split for split in reversed(SPLITS) if set(words) & set(SPLIT_KEYWORDS[split])]
+
+
+def split_of_path(name: str) -> str | None:
+    """The file's own name counts before that of its folder."""
+    for part in reversed(name.split("/")):
+        if len(named := splits_named_in(part)) > 1:
+            raise ValueError(f"{name} may belong to {' or '.join(named)}; rename it, or choose with files= and test=")
+        if named:
+            return named[0]
+    return None
+
+
+def by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+    """Text files are divided only if all are named for a split, since any source tree has files called test."""
+    names = {path: Path(os.path.relpath(path, folder)).as_posix() for path in files}
+    documents = [path for path in files if not is_table(path) and not ABOUT_THE_DATA.fullmatch(path.name)]
+    if len(files) < 2 or not all(splits_named_in(names[path]) for path in documents):
+        return {"train": files}
+    found: dict[str, list[Path]] = {}
+    for path in files:
+        found.setdefault(split_of_path(names[path]) or "train", []).append(path)
+    return found if len(found) > 1 else {"train": files}

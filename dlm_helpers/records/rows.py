@@ -1,0 +1,166 @@
+"""From a table's row to records: a text, or pairs of a prompt and an answer."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..text.messages import Message, normalized_messages, plain_name, text_with_calls
+
+LONGEST_RECORD = 2**24  # characters
+
+
+class Pair(NamedTuple):
+    turns: tuple[tuple[str, str], ...]  # (role, text), before the answer
+    answer: str
+    with_calls: str = ""  # if there are tool calls: all the messages as JSON, for a template that can write them
+
+    @property
+    def prompt(self) -> str | list[Message]:
+        """As `generate` takes it."""
+        if [role for role, _ in self.turns] == ["user"]:
+            return self.turns[0][1]
+        return self.messages[:-1]
+
+    @property
+    def messages(self) -> list[Message]:
+        """The answer is the last."""
+        if self.with_calls:
+            return list(json.loads(self.with_calls))
+        return [{"role": role, "content": text} for role, text in (*self.turns, ("assistant", self.answer))]
+
+
+class Turn(NamedTuple):
+    message: Message
+    learned: bool = True  # if it is the assistant's; or else it is only context
+
+
+def is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def is_false(cell: Any) -> bool:
+    return plain_name(cell) in ("false", "0", "0.0")
+
+
+def cell_text(cell: Any) -> str:
+    """Numbers keep their spelling, and a missing value is empty."""
+    if is_missing(cell):
+        return ""
+    if isinstance(cell, bool):
+        return json.dumps(cell)
+    if isinstance(cell, Mapping):
+        keys = ", ".join(map(str, cell))
+        raise ValueError(f"a cell holds a dict, where text was expected; name one of its keys ({keys}) as COLUMN.KEY")
+    if isinstance(cell, list | tuple | bytes):
+        raise ValueError(f"a cell holds a {type(cell).__name__}, where text was expected")
+    if len(text := str(cell)) > LONGEST_RECORD:
+        raise ValueError(f"a cell has more than {LONGEST_RECORD:,} characters, which is the limit")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("a cell is not valid Unicode: it has a lone surrogate") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def list_in(cell: Any, what: str) -> list[Any]:
+    """A CSV holds a list as JSON."""
+    if isinstance(cell, str):
+        try:
+            cell = json.loads(cell.strip() or "[]")
+        except ValueError:
+            raise ValueError(f"its {what} are not a JSON list") from None
+    if not (is_missing(cell) or isinstance(cell, list | tuple)):
+        raise ValueError(f"its {what} must be a list, not {type(cell).__name__}")
+    return [] if is_missing(cell) else list(cell)
+
+
+def holds_messages(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) and bool(cell) and isinstance(cell[0], Mapping)
+
+
+def said(role: str, cell: Any, learned: bool = True) -> Turn:
+    return Turn({"role": role, "content": cell_text(cell)}, learned)
+
+
+def turns_in(cell: Any) -> list[Turn]:
+    """OpenAI marks a turn that is not to be learned with `weight`, Axolotl with `train`, torchtune with `masked`."""
+    given = list_in(cell, "messages")
+    turns = []
+    for original, message in zip(given, normalized_messages(given), strict=True):
+        marked = any(is_false(original.get(key)) for key in ("weight", "train", "training")) or original.get("masked")
+        turns.append(Turn(message | {"content": cell_text(message["content"])}, learned=not marked))
+    return turns
+
+
+def prompt_turns(cells: Mapping[str, Any]) -> list[Turn]:
+    if holds_messages(cells["prompt"]):
+        return [Turn(turn.message, learned=False) for turn in turns_in(cells["prompt"])]
+    turns = []
+    for exchange in list_in(cells.get("history"), "earlier turns"):
+        if not isinstance(exchange, list | tuple) or len(exchange) != 2:
+            raise ValueError("its history must be a list of [request, reply] pairs")
+        turns += [said("user", exchange[0]), said("assistant", exchange[1], learned=False)]
+    parts = (cell_text(cells.get(part)) for part in ("prompt", "input", "context"))
+    return [*turns, said("user", "\n\n".join(filter(None, parts)))]
+
+
+def conversations_in(cells: Mapping[str, Any]) -> list[list[Turn]]:
+    """One, unless the answer is a list of several that are all right."""
+    if "messages" in cells:
+        return [turns_in(cells["messages"])]
+    prompt = prompt_turns(cells)
+    answer = cells["answer"]
+    if not holds_messages(answer):
+        answers = answer or [""] if isinstance(answer, list | tuple) else [answer]
+        return [[*prompt, said("assistant", each)] for each in answers]
+    rest = turns_in(answer)
+    repeats_prompt = [turn.message for turn in rest[: len(prompt)]] == [turn.message for turn in prompt]
+    return [rest if repeats_prompt else prompt + rest]
+
+
+def pairs_in(turns: list[Turn], left_out: Counter[str]) -> Iterator[Pair]:
+    """One for each of the assistant's turns."""
+    messages = [turn.message for turn in turns]
+    texts = tuple((message["role"], text_with_calls(message)) for message in messages)
+    for at, (role, text) in enumerate(texts):
+        if role != "assistant":
+            continue
+        if not turns[at].learned:
+            left_out["assistant's turns that are only context"] += 1
+        elif not (text.strip() and any(before.strip() for _, before in texts[:at])):
+            left_out["pairs with an empty prompt or answer"] += 1
+        elif any("tool_calls" in message for message in messages[: at + 1]):
+            yield Pair(texts[:at], text, json.dumps(messages[: at + 1], default=str))
+        else:
+            yield Pair(texts[:at], text)
+    if not texts or texts[-1][0] != "assistant":
+        left_out["endings of conversations, which have no answer"] += 1
+
+
+def records_in(cells: Mapping[str, Any], left_out: Counter[str]) -> Iterator[str | Pair]:
+    """`cells` are by their parts, such as "prompt"."""
+    if "text" in cells:
+        if (text := cell_text(cells["text"])).strip():
+            yield text
+        else:
+            left_out["rows with no text"] += 1
+    elif plain_name(cells.get("approval")) == "false":
+        left_out["rows that are labelled false"] += 1
+    else:
+        system = said("system", cells.get("system"))
+        for turns in conversations_in(cells):
+            has_own = bool(turns) and turns[0].message["role"] == "system"
+            yield from pairs_in(
+                [system, *turns] if system.message["content"].strip() and not has_own else turns, left_out
+            )
+
+
+def as_first_read(cells: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what the first reader passed over, so that a run which it began can be continued on the same text."""
+    if "messages" not in cells:
+        return {part: cell for part, cell in cells.items() if part not in ("history", "approval")}
+    messages = list_in(cells["messages"], "messages")
+    kept = ("role", "from", "content", "value")
+    return {"messages": [{"value": ""} | {k: v for k, v in each.items() if plain_name(k) in kept} for each in messages]}

@@ -1,0 +1,95 @@
+"""The many layouts of a chat's messages, brought to one: a role, a content, and perhaps tool calls."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Message = dict[str, Any]
+ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "model", "bot", "function_call"),
+    "tool": ("tool", "function", "observation", "ipython"),
+}
+CONTENT_KEYS = ("content", "value", "parts", "text")
+
+
+def plain_name(name: object) -> str:
+    return str(name).strip().lstrip("\ufeff").casefold()
+
+
+def content_text(content: Any) -> str:
+    """Of a string, a number, or a list of parts. A tool's result may be any JSON."""
+    if isinstance(content, list | tuple):
+        return "".join(map(part_text, content))
+    if isinstance(content, Mapping | bool):
+        return json.dumps(content, ensure_ascii=False)
+    return "" if content is None else str(content)
+
+
+def part_text(part: Any) -> str:
+    if not isinstance(part, Mapping):
+        return content_text(part)
+    kind = part.get("type") or "text"
+    if kind == "tool_use":
+        return ""
+    if kind != "tool_result" and not (kind.endswith("text") and part.keys() & {"text", "content"}):
+        raise ValueError(f"only text can be read, and its content has a part of type {kind!r}, with {list(part)}")
+    return content_text(part.get("text") or part.get("content"))
+
+
+def tool_call(call: Any) -> dict[str, Any]:
+    """As `transformers` takes it, with its arguments parsed."""
+    function = call.get("function") or call if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not function.get("name"):
+        raise ValueError("a tool call needs a name and arguments")
+    arguments = function.get("arguments", function.get("input", {}))
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments or "{}")
+    named = {"id": call["id"]} if call.get("id") else {}
+    return {"type": "function", **named, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def normalized_message(message: Any) -> Message:
+    if not isinstance(message, Mapping):
+        raise ValueError("it must be a dictionary with the strings 'role' and 'content'")
+    fields = {plain_name(key): value for key, value in message.items()}
+    given_role = plain_name(fields.get("role") or fields.get("from"))
+    role = next((role for role, names in ROLES.items() if given_role in names), None)
+    if role is None:
+        raise ValueError(f"a role must be system, user, assistant or tool, not {given_role!r}")
+
+    content = next((fields[key] for key in CONTENT_KEYS if fields.get(key) is not None), None)
+    calls = fields.get("tool_calls") or fields.get("function_call") or []
+    if given_role == "function_call":  # ShareGPT's content is then the call
+        calls = content
+        content = ""
+    calls = json.loads(calls) if isinstance(calls, str) else calls
+    calls = list(calls) if isinstance(calls, list | tuple) else [calls]
+    if isinstance(content, list | tuple):
+        calls += [part for part in content if isinstance(part, Mapping) and part.get("type") == "tool_use"]
+    if not calls and not fields.keys() & set(CONTENT_KEYS):
+        raise ValueError("it must be a dictionary with the strings 'role' and 'content'")
+
+    found: Message = {"role": role, "content": content_text(content)}
+    if calls:
+        found["tool_calls"] = list(map(tool_call, calls))
+    if role == "tool":
+        found |= {key: fields[key] for key in ("name", "tool_call_id") if fields.get(key)}
+    return found
+
+
+def normalized_messages(messages: Iterable[Any]) -> list[Message]:
+    found = []
+    for index, message in enumerate(messages):
+        try:
+            found.append(normalized_message(message))
+        except ValueError as error:
+            raise ValueError(f"message {index}: {error}") from None
+    return found
+
+
+def text_with_calls(message: Message) -> str:
+    """For a model whose template has no way to write a tool call: each is a line of JSON."""
+    calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], *calls]))

@@ -1,0 +1,91 @@
+"""The tuned path on a GPU: the same steps, in a few fixed shapes, captured as CUDA graphs. A pass is one launch."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backbone import Transformer
+from ..kernels import shapes_are_few
+from ..session import Runner
+from ..steps import StaticStep, plan_pass
+
+Function = Callable[..., Tensor]
+
+
+def bucket(length: int) -> int:
+    """Passes are padded to one of a few lengths, since each is a separate graph."""
+    step = 1 if length == 1 else 8 if length <= 16 else 16 if length <= 96 else 32
+    return -(-length // step) * step
+
+
+class Replayed:
+    """`function`, captured once for each shape of its inputs."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function = function
+        self.graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+
+    @torch.inference_mode()
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        shapes = tuple(tensor.shape for tensor in inputs)
+        if shapes not in self.graphs:
+            self.graphs[shapes] = copy_context().run(self.capture, [tensor.clone() for tensor in inputs])
+        graph, slots, result = self.graphs[shapes]
+        for slot, tensor in zip(slots, inputs, strict=True):
+            slot.copy_(tensor)
+        graph.replay()
+        return result.clone()
+
+    def capture(self, slots: list[Tensor]) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]:
+        shapes_are_few.set(True)
+        with torch.cuda.device(slots[0].device):
+            self.function(*slots)  # libraries set themselves up in a first run; a step may safely run twice
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+                return graph, slots, self.function(*slots)
+
+
+def with_own_cache(step: StaticStep, rows: int) -> Function:
+    """`step` as a function of its plan and the wanted columns alone. It attends to every slot."""
+    buffers = step.new_buffers(rows)
+    seen = torch.arange(step.slots, device=step.encodings.device)
+    return lambda plan, wanted: step.forward(plan, seen, wanted, *buffers)
+
+
+class GraphRunner(Runner):
+    """Needs no compiler. A graph writes to one cache's buffers, so a closed session passes both on to the next.
+
+    `capture` wraps a function of fixed shapes. Without a GPU, `lambda function: function` runs the same steps.
+    """
+
+    def __init__(
+        self, network: Transformer, block_size: int | None = None, capture: Callable[[Function], Function] = Replayed
+    ) -> None:
+        super().__init__(network, block_size)
+        self.capture = capture
+        self.stateless = capture(self.whole_pass)
+        self.idle: dict[tuple[int, int], list[Function]] = defaultdict(list)
+        self.count_to = cache(partial(torch.arange, device=network.embedding.device))
+
+    def open(self, rows: int, length: int) -> Function:
+        idle = self.idle[rows, slots := self.slots(length)]
+        device = self.network.embedding.device
+        step = idle.pop() if idle else self.capture(with_own_cache(StaticStep(self.network, slots), rows))
+
+        def session(tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
+            padded = bucket(max(keep, *map(len, tokens)))
+            plan = plan_pass(tokens, starts, noisy, padded, slots - 1, self.block_size or 1).to(device)
+            return step(plan, self.count_to(-bucket(keep), 0))[:, -keep:]
+
+        weakref.finalize(session, idle.append, step)
+        return session
+
+    def denoise(self, xt: Tensor, t: Tensor | None = None) -> Tensor:
+        length = xt.shape[1]
+        return self.stateless(*self.on_device(F.pad(xt, (0, bucket(length) - length), value=-1), t))[:, :length]

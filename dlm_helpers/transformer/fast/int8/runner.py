@@ -1,0 +1,157 @@
+"""Running the int8 graph for a decoder, with a KV cache that the graph writes in place."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import Runner, Transformer
+from ...positions import encoding_table
+from .graph import PassGraph, cache_names
+from .kernels import signed_weights_saturate, start
+from .weights import rotate_stream
+
+Rows = list[list[int]]
+SLOTS_AT_ONCE = 32  # the cache grows by so many, since attention reads all of it
+PIECE = 256  # a longer prompt is read in pieces, since attention's memory grows with the square of a pass
+NARROWEST = 2  # a single query would get a kernel of its own, which adds in another order
+
+
+class Int8Session:
+    """One cache for a batch. After a pass, `states[b]` has the tapped layers' outputs for row b's tokens."""
+
+    def __init__(self, runner: "Int8Runner", rows: int) -> None:
+        self.runner = runner
+        self.config = config = runner.network.config
+        self.kept = list(range(rows))  # the rows that are not finished
+        self.states: dict[int, Tensor] = {}
+        self.binding = runner.runtime.io_binding()
+        self.cache = np.zeros((2 * config.layers, rows, 0, config.kv_heads * config.head_width), np.float32)
+
+    def __call__(self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
+        self.states = {}
+        self.drop_finished(tokens)
+        rows = [tokens[b] for b in self.kept]
+        firsts = np.array([starts[b] for b in self.kept])
+        spared = max(noisy, keep)  # these are read in the last piece, and never taken from the opening
+        if not firsts.any() and (known := self.take_opening(rows, spared)):
+            rows = [row[known:] for row in rows]
+            firsts += known
+        while max(map(len, rows)) > PIECE + spared and not self.runner.block_size:
+            pieces = [row[:-spared][:PIECE] for row in rows]
+            self.run(pieces, firsts, 0, np.zeros((len(rows), 1), int))
+            rows = [row[len(piece) :] for row, piece in zip(rows, pieces, strict=True)]
+            firsts += [len(piece) for piece in pieces]
+
+        columns = np.array([range(len(row) - keep, len(row)) for row in rows]).clip(0)
+        logits = self.run(rows, firsts, noisy, columns)
+        if len(rows) == len(tokens):
+            return logits
+        every_row = logits.new_zeros(len(tokens), *logits.shape[1:])
+        every_row[self.kept] = logits
+        return every_row
+
+    def drop_finished(self, tokens: Rows) -> None:
+        live = [at for at, b in enumerate(self.kept) if tokens[b]]
+        if len(live) < len(self.kept):
+            self.kept = [self.kept[at] for at in live]
+            self.use_cache(self.cache[:, live], self.cache.shape[2])
+
+    def take_opening(self, rows: Rows, spared: int) -> int:
+        """If all rows begin with the runner's opening, cache its keys and values, and return its length."""
+        opening = self.runner.opening
+        length = len(self.runner.opening)
+        if not opening or not all(row[:-spared][:length] == opening for row in rows):
+            return 0
+        self.use_cache(self.runner.opening_cache, max(map(len, rows)) + NARROWEST)
+        return length
+
+    def use_cache(self, known: np.ndarray, slots: int) -> None:
+        """Copy what is `known` into a new cache of at least `slots`, which is both an input and an output."""
+        layers, _, length, width = known.shape
+        self.cache = np.zeros((layers, len(self.kept), -(-slots // SLOTS_AT_ONCE) * SLOTS_AT_ONCE, width), np.float32)
+        self.cache[:, :, :length] = known
+        for name, buffer in zip(cache_names(self.config.layers), self.cache, strict=True):
+            place = ("cpu", 0, np.float32, buffer.shape, buffer.ctypes.data)
+            self.binding.bind_input(name, *place)
+            self.binding.bind_output(f"new_{name}", *place)
+
+    def output(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape)
+        self.binding.bind_output(name, "cpu", 0, np.float32, shape, tensor.data_ptr())
+        return tensor
+
+    def attention(self, positions: np.ndarray, last: np.ndarray, noisy: int) -> np.ndarray:
+        """(B, 1, L, S), for rows whose last position is `last` (B, 1). A token sees every slot up to its horizon."""
+        size = self.runner.block_size or 1
+        block_ends = positions // size * size + size - 1
+        horizons = np.where(positions > last - noisy, last, np.minimum(block_ends, last)).clip(0)
+        seen = np.arange(self.cache.shape[2]) <= horizons[:, None, :, None]
+        return np.where(seen, np.float32(0), np.float32("-inf"))
+
+    def run(self, rows: Rows, starts: np.ndarray, noisy: int, columns: np.ndarray) -> Tensor:
+        """One pass, with rows padded on the right. Returns the logits (B, N, V) at each row's `columns` (B, N)."""
+        config = self.config
+        runner = self.runner
+        B = len(rows)
+        L = max(NARROWEST, *map(len, rows))
+        if (needed := int(starts.max()) + L) > self.cache.shape[2]:
+            self.use_cache(self.cache, needed)
+        ids = torch.tensor([row + [0] * (L - len(row)) for row in rows])
+        positions = starts[:, None] + np.arange(L)
+        last = starts[:, None] + [[len(row) - 1] for row in rows]
+        cos, sin = encoding_table(config, runner.slots(needed), ids.device)
+        inputs = {
+            "embedded": runner.network.embedding[ids].float().numpy(),
+            "cos": cos.numpy()[0, 0, positions, config.head_width // 2 :],
+            "sin": sin.numpy()[0, 0, positions, config.head_width // 2 :],
+            "sees": self.attention(positions, last, noisy),
+            "starts": starts,
+            "wanted": np.array([(b, column) for b, own in enumerate(columns.tolist()) for column in own]),
+        }
+        for name, value in inputs.items():
+            self.binding.bind_cpu_input(name, value)
+        logits = self.output("logits", columns.size, config.vocab_size - config.input_only)
+        taps = [self.output(f"layer{index}", B, L, config.width) for index in runner.taps]
+        runner.runtime.run_with_iobinding(self.binding)
+        if taps:
+            states = torch.cat([torch.rms_norm(rotate_stream(tap), (config.width,)) for tap in taps], -1)
+            for b, own, row in zip(self.kept, states, rows, strict=True):
+                self.states[b] = torch.cat([self.states.get(b, own[:0]), own[: len(row)]])
+        return logits.view(B, columns.shape[1], -1)
+
+
+class Int8Runner(Runner):
+    """It holds its own copy of the matrices, which later changes to the network do not reach.
+
+    The keys and values of an `opening`, such as a chat template's, are computed once for all prompts.
+    A drafter reads the layers `taps`.
+    """
+
+    def __init__(
+        self, network: Transformer, block_size: int | None = None, opening: Sequence[int] = (), taps: Sequence[int] = ()
+    ) -> None:
+        super().__init__(network, block_size)
+        with torch.no_grad():
+            graph = PassGraph(network, taps, unsigned_weights=signed_weights_saturate())
+        self.runtime = start(graph.serialized(graph.inputs, graph.outputs), graph.matrices, torch.get_num_threads())
+        self.taps = list(taps)
+        self.opening: list[int] = []
+        if opening:
+            session = self.open(1, len(opening))
+            session([list(opening)], [0])
+            self.opening = list(opening)
+            self.opening_cache = session.cache[:, :, : len(opening)]
+
+    def open(self, rows: int, length: int) -> Int8Session:
+        return Int8Session(self, rows)
+
+    def denoise(self, xt: Tensor, t: Tensor | None = None) -> Tensor:
+        B, L = xt.shape
+        rows = [row[row >= 0].tolist() for row in xt]
+        columns = np.arange(L)
+        if self.network.config.shifted:
+            columns = (columns - 1).clip(0)
+        noisy = 0 if self.block_size else L
+        return self.open(B, L).run(rows, np.zeros(B, int), noisy, np.tile(columns, (B, 1)))

@@ -1,0 +1,124 @@
+import json
+
+import pytest
+import torch
+from helpers import random_network
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from dlm_helpers.bench import costs
+from dlm_helpers.bench.contest import TRANSFORMERS, our_entry
+from dlm_helpers.bench.limits import bench_limits
+from dlm_helpers.bench.memory import peak_of_entry
+from dlm_helpers.bench.overhead import trace
+from dlm_helpers.bench.parts import describe_part
+from dlm_helpers.bench.races import workload
+from dlm_helpers.bench.results import open_results, read_results, result_path, write_results
+from dlm_helpers.bench.rivals import SETTLED_TASKS, champion, rivals_table
+from dlm_helpers.bench.scaling import by_batch, by_length
+from dlm_helpers.measure.lineup import DIFFUSION, OVERLAPPED, SPECULATIVE, TWIN
+from dlm_helpers.measure.memory import peak_alone
+from dlm_helpers.transformer import Runner, Transformer, TransformerConfig
+
+CPU = {"device": "cpu", "processor": "Intel(R) Xeon(R) CPU @ 2.20GHz", "threads": 2, "torch": "2.13.0"}
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_passes_arithmetic_is_what_pytorch_counts(tokens):
+    network = random_network(input_only=2)
+    one_pass = costs.passes_of(Runner(network), [tokens])[tokens]
+    with torch.inference_mode(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        one_pass()
+    assert counter.get_total_flops() == costs.pass_flops(network.config, tokens)
+
+
+def test_the_sizes_are_named_for_their_parameters():
+    with torch.device("meta"):
+        networks = [Transformer(TransformerConfig(**shape), seed=None) for shape in costs.SHAPES.values()]
+    named = [float(name[:-1]) * {"M": 1e6, "B": 1e9}[name[-1]] for name in costs.SHAPES]
+    assert [sum(each.numel() for each in network.parameters()) for network in networks] == pytest.approx(
+        named, rel=0.12
+    )
+
+
+def test_a_trace_has_every_pass_and_the_tokens_that_it_read():
+    (prompt,), options = workload("programs", "test", 1)
+    twin = our_entry("programs", TWIN, "cpu", False)
+    passes, seconds = trace(twin, prompt, **options)
+    given = len(twin.model.tokenizer.encode_prompt(prompt, reply=True))
+    assert [tokens for tokens, _ in passes] == [given] + [1] * (twin(prompt).passes - 1)
+    assert seconds > sum(each for _, each in passes)
+
+
+def test_scaling_counts_each_rows_tokens_and_passes():
+    alone, together = by_batch("cpu", sizes=(1, 2), least=2).values()
+    assert all(
+        together[label]["tokens_per_pass"] == pytest.approx(row["tokens_per_pass"], rel=0.1)
+        for label, row in alone.items()
+    )
+    assert [row["tokens_per_pass"] for row in by_length("cpu", lengths=[32])["32"].values()] == [1, 2, 8, 32]
+
+
+def test_memory_of_a_peer_that_cannot_run_is_none_and_our_own_failure_is_an_error():
+    request = {"compile": False, "device": "cpu", "prompts": [], "options": {}}
+    assert peak_alone(peak_of_entry, False, name="sudoku", label=TRANSFORMERS, **request) is None
+    with pytest.raises(ChildProcessError, match="cannot use the speculative decoder"):
+        peak_alone(peak_of_entry, False, name="sudoku", label=SPECULATIVE, **request)
+
+
+def test_a_result_file_is_named_for_its_hardware_and_keeps_its_other_parts(tmp_path):
+    path = result_path(tmp_path, CPU)
+    assert path.name == "bench-intel-xeon-cpu-2-20ghz-2-threads.json" and result_path(path, CPU) == path
+    assert result_path(tmp_path, CPU | {"device": "NVIDIA H100 80GB/HBM3"}).name == "bench-nvidia-h100-80gb-hbm3.json"
+    write_results(path, open_results(path, CPU) | {"parts": {"costs": 1}})
+    assert open_results(path, CPU)["parts"] == {"costs": 1}
+    with pytest.raises(FileExistsError, match=r"torch 2\.13\.0, not 2\.14"):
+        open_results(path, CPU | {"torch": "2.14"})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_result_file_is_read_however_it_was_saved(tmp_path, encoding):
+    results = {"format": 1, "hardware": CPU, "parts": {}}
+    (path := tmp_path / "mine.json").write_text(json.dumps(results), encoding=encoding)
+    assert read_results(path) == results
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", "{}", '{"format": 1, "hard', '{"format": "1", "hardware": {}, "parts": {}}']
+)
+def test_another_file_is_refused_by_name(tmp_path, text):
+    (path := tmp_path / "mine.json").write_text(text)
+    with pytest.raises(ValueError, match=r"mine\.json is not a result file"):
+        open_results(path, CPU)
+
+
+def rows(**by_label):
+    labels = {"twin": TWIN, "diffusion": DIFFUSION, "speculative": SPECULATIVE, "overlapped": OVERLAPPED}
+    return {
+        labels[key]: {"tokens_per_second": rate, "rounds": [rate] * 5, "accuracy": [right]}
+        for key, (rate, right) in by_label.items()
+    }
+
+
+def test_a_faster_decoder_that_loses_more_than_two_points_is_passed_over():
+    assert champion(rows(twin=(1, 0.95), diffusion=(9, 0.93), speculative=(5, 0.99))) == (DIFFUSION, True)
+    assert champion(rows(twin=(1, 0.95), diffusion=(9, 0.92), speculative=(5, 0.99))) == (SPECULATIVE, True)
+    assert champion(rows(twin=(1, 0.95), diffusion=(9, 0.8), speculative=(5, 0.9), overlapped=(6, 0.9))) == (
+        OVERLAPPED,
+        False,
+    )
+
+
+def test_the_mean_over_tasks_is_geometric_and_carries_a_loss_of_quality():
+    races = [rows(twin=(10, 1), diffusion=(rate, right)) for rate, right in ((20, 1), (80, 1), (40, 1), (40, 0.9))]
+    table = rivals_table(
+        {name: {"modes": {"eager": {"rows": each}}} for name, each in zip(SETTLED_TASKS, races, strict=True)}
+    )
+    assert list(table["the twin, both eager"].values()) == ["2.0x", "8.0x", "4.0x", "4.0x †", "4.0x †", "not run"]
+    assert set(table["transformers.generate, against our best"].values()) == {"not run"}
+
+
+def test_the_limits_are_measured_in_new_processes():
+    report = bench_limits("cpu", {"prompts": [3], "rows": [300]})
+    assert [(cost["count"], cost["seconds"] > 0) for cost in report["costs"]] == [(3, True), (300, True)]
+    assert "300 rows of CSV" in describe_part("limits", report)

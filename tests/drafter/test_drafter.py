@@ -1,0 +1,177 @@
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from published import edit_json
+
+import dlm_helpers as dlm
+from dlm_helpers.bench.drafting import fewest_lookup_passes
+from dlm_helpers.cli import main
+from dlm_helpers.drafter import training as drafter_loop
+from dlm_helpers.drafter.data import labels_after, trace_answers, trace_text
+from dlm_helpers.drafter.lookup import LONGEST_MATCH, Lookup
+from dlm_helpers.drafter.loss import block_logits
+from dlm_helpers.drafter.prompts import generated_prompts, held_out_requests
+from dlm_helpers.drafter.session import RowDrafter
+from dlm_helpers.training import loop
+
+PROMPTS = ["a", "the cat sees", "the river carries a stone over the dog", "under"]
+SMALL = {"answer_tokens": 24, "code_windows": 0, "width": 64, "layers": 2, "shortlist": 100, "block_size": 3}
+SMALL |= {"progress": False, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def run(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafter")
+    with pytest.MonkeyPatch.context() as patch:  # a random model's text in bf16 is not its text in fp32
+        patch.setattr("dlm_helpers.common.devices.has_fast_bf16", lambda device: False)
+        return folder, dlm.train_drafter(tiny("qwen2")[0], PROMPTS, out=folder, steps=120, **SMALL)
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=30))
+def test_the_lookup_copies_from_the_latest_longest_match(text):
+    lookup = Lookup()
+    for token in text:
+        lookup.read(token)
+    sizes = range(1, LONGEST_MATCH + 1)
+    matches = [(size, at) for size in sizes for at in range(size, len(text)) if text[at - size : at] == text[-size:]]
+    size, at = max(matches, default=(0, 0))
+    assert (lookup.matched, lookup.guess(4)) == (size, (text[at:] * 4)[:4] if size else [-1] * 4)
+
+
+def test_it_learns_to_save_passes_and_never_changes_the_text(run):
+    _, model = run
+    prompts = [*PROMPTS, "naïve café", ""]
+    plain = [model.generate(prompt, 24, decoder="autoregressive") for prompt in prompts]
+    for decoder in (None, dlm.Speculative(draft_length=2), dlm.Drafted(threshold=0.5)):
+        assert [out.tokens for out in model.generate(prompts, 24, decoder=decoder)] == [out.tokens for out in plain]
+    batch, alone = model.generate(prompts, 24), [model.generate(prompt, 24) for prompt in prompts]
+    assert [(out.tokens, out.passes) for out in batch] == [(out.tokens, out.passes) for out in alone]
+    assert sum(out.passes for out in alone[:4]) < 0.5 * sum(out.passes for out in plain[:4])
+    assert [len(model.generate(PROMPTS[1], budget).tokens) for budget in (1, 2, 5)] == [1, 2, 5]
+
+
+def test_passes_are_those_of_the_big_model_and_streams_do_not_disturb_each_other(run):
+    _, model = run
+    calls = []
+    with model.network.layers[0].register_forward_hook(lambda *_: calls.append(1)):
+        out = model.generate(PROMPTS[1], 24)
+    assert out.passes == len(calls)
+    first, second = zip(*zip(model.stream(PROMPTS[1], 24), model.stream(PROMPTS[2], 24), strict=False), strict=True)
+    assert list(first) == list(model.stream(PROMPTS[1], 24))[: len(second)]
+
+
+def test_sampling_keeps_the_models_distribution(run):
+    _, model = run
+    plain, drafted = (
+        Counter(
+            tuple(out.tokens) for out in model.generate([PROMPTS[1]] * 600, 3, temperature=0.3, seed=1, decoder=name)
+        )
+        for name in ("autoregressive", "speculative")
+    )
+    for text, count in plain.most_common(4):
+        assert abs(drafted[text] - count) < 4 * (2 * count) ** 0.5
+
+
+def test_the_cached_drafter_writes_what_training_scores(run):
+    _, model = run
+    drafter, prompt = model.drafter, model.tokenizer.encode("the cat sees the cat")
+    traces = trace_answers(model.network, model.tokenizer, drafter.config.taps, [prompt], 12, 3)
+    text, anchors = [prompt[0], *traces.following[0].tolist()], [5, 6, 9]
+    p = block_logits(drafter, traces, torch.tensor([anchors]))[0].softmax(-1)
+    row = RowDrafter(drafter, drafter.head(), 40)
+    for at, anchor in enumerate(anchors):
+        guesses = traces.guesses[0, anchor]
+        whole = torch.zeros(3, 320).index_add(1, drafter.shortlist, p[at, :, :-1])
+        whole += F.one_hot(guesses.clamp_min(0), 320) * (p[at, :, -1] * (guesses >= 0))[:, None]
+        tokens, chances = row.propose(text[: anchor + 2], traces.states[0, row.cached :].float())
+        assert tokens == whole.argmax(-1).tolist() and chances == pytest.approx(whole.amax(-1).tolist(), abs=1e-4)
+
+
+def test_labels_on_real_text_stop_where_it_leaves_the_greedy_path(run):
+    _, model = run
+    prompt = model.tokenizer.encode("the cat sees")
+    greedy = model.generate("the cat sees", 5, chat=False).tokens
+    text = [*prompt, *greedy[:2], greedy[2] + 1, 7, 8, 9]
+    traces = trace_text(model.network, model.tokenizer, [1], [text], 4)
+    likeliest, chances = labels_after(traces, torch.tensor([[len(prompt) - 1]]), 4)
+    assert likeliest[0, 0, :2, 0].tolist() == greedy[1:3]
+    assert chances[0, 0].sum(-1).tolist() == pytest.approx([1, 1, 0, 0])
+
+
+def test_an_interrupted_run_continues_to_the_same_weights(tiny, tmp_path, monkeypatch):
+    def train(name, prompts=PROMPTS):
+        dlm.train_drafter(tiny("llama")[0], prompts, out=tmp_path / name, steps=6, **SMALL)
+        return (tmp_path / name / "drafter.safetensors").read_bytes()
+
+    def interrupting(state, *rest):
+        if state.progress.steps == 3:
+            raise KeyboardInterrupt
+        return descend(state, *rest)
+
+    descend = loop.descend
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "descend", interrupting)
+        patch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
+        train("broken")
+    assert train("broken") == train("whole")
+    with pytest.raises(ValueError, match="different run: the prompts' hash"):
+        train("whole", PROMPTS[:2])
+
+
+def test_a_drafter_opens_only_with_its_own_model(run, tiny, tmp_path):
+    folder, model = run
+    assert dlm.load(tiny("qwen2")[0], "cpu", drafter=folder).generate("a", 24).passes == model.generate("a", 24).passes
+    with pytest.raises(ValueError, match="whose weights are not those of"):
+        dlm.load(tiny("llama")[0], drafter=folder)
+    with pytest.raises(ValueError, match="holds a drafter"):
+        dlm.load(folder)
+    edit_json(shutil.copytree(folder, tmp_path / "newer") / "drafter.json", format=99)
+    with pytest.raises(ValueError, match="format 99"):
+        dlm.load(tiny("qwen2")[0], drafter=tmp_path / "newer")
+
+
+@pytest.mark.parametrize(
+    ("family", "prompts", "settings", "message"),
+    [
+        ("llada", PROMPTS, {}, "not a causal model"),
+        ("llama", "a cat", {}, "must be a list"),
+        ("llama", ["a", "cat " * 300], {}, "prompt 1 has"),
+        ("llama", PROMPTS, {"answers": 2}, "4 prompts, but answers=2"),
+        ("llama", PROMPTS, {"minutes": 2}, "no setting 'minutes'"),
+        ("llama", PROMPTS, {"steps": 0}, "steps must be"),
+    ],
+)
+def test_a_bad_recipe_is_refused_before_any_work(tiny, tmp_path, family, prompts, settings, message):
+    with pytest.raises(ValueError, match=message):
+        dlm.train_drafter(tiny(family)[0], prompts, out=tmp_path / "run", **SMALL | settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_command_trains_on_a_file_of_prompts_and_on_code(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(drafter_loop, "stdlib_corpus", lambda: type("Corpus", (), {"train": ["x = 1\n" * 200]}))
+    (tmp_path / "prompts.txt").write_bytes("a cat\r\n\r\na dog\r\n".encode("utf-16"))
+    sizes = "--steps 2 --width 64 --code-windows 2 --answer-tokens 8".split()
+    files = ["--prompts", str(tmp_path / "prompts.txt"), "--out", str(tmp_path / "run")]
+    assert main(["drafter", str(tiny("llama")[0]), *sizes, *files]) == 0
+    assert "with a drafter" in capsys.readouterr().out
+    assert '"prompts": 2' in (tmp_path / "run" / "drafter.json").read_text()
+
+
+def test_no_test_request_is_trained_on():
+    held_out = [request for each in held_out_requests().values() for request in each]
+    training = generated_prompts(drafter_loop.DrafterRecipe.answers)
+
+    def phrases(texts):
+        return {tuple(words[at : at + 5]) for words in map(str.split, texts) for at in range(len(words) - 4)}
+
+    assert not phrases(held_out) & phrases(training) and "<" not in "".join(training)
+
+
+def test_the_ceiling_of_prompt_lookup():
+    assert fewest_lookup_passes([1, 2, 3, 4], [5, 6, 7]) == 3
+    assert fewest_lookup_passes([1, 2, 3, 4], [1, 2, 3, 4, 9]) == 2
