@@ -99,12 +99,14 @@ def test_any_object_with_passes_decodes_and_races(models):
     class Sevens:
         def passes(self, model, rows, sampler):
             for row in rows:
+                assert row.prompt == models["joint"].encode_prompt("a ")  # its last space too
                 row.advance([7] * row.room)
             yield
 
     entries = line_up(models["joint"], models["ar"], [Sevens(), Sevens(), "ngram"])
-    assert list(entries) == ["AR twin", "AR twin + n-gram drafts", "Sevens", "Sevens 2"]
-    assert race(entries, ["a"], warm_up=0, max_new_tokens=3)["Sevens 2"][0].tokens == [7, 7, 7]
+    assert list(entries) == ["AR twin", "Sevens", "Sevens 2", "AR twin + n-gram drafts"]
+    assert line_up(models["joint"], models["ar"], {"mine": "ngram"})["mine"].model is models["ar"]
+    assert race(entries, ["a "], warm_up=0, max_new_tokens=3)["Sevens 2"][0].tokens == [7, 7, 7]
 
 
 @pytest.mark.parametrize("kind", ["ar", "mdlm", "joint", "block", "sedd"])

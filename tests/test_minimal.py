@@ -39,7 +39,7 @@ def test_with_a_perfect_denoiser_the_mean_of_its_loss_is_the_true_likelihood(mon
 
 
 def test_its_sampler_writes_the_packages_text_in_as_many_passes(monkeypatch):
-    chain = MarkovChain(torch.ones(4), torch.rand(4, 4, generator=torch.Generator().manual_seed(1)) ** 4, length=12)
+    chain = MarkovChain(torch.ones(4), torch.eye(4).roll(1, 1) + 0.03, length=12)
     monkeypatch.setattr(minimal, "MASK", chain.mask_id)
     counts = []
     for threshold in (0.0, 0.6, 0.8, 0.9, 0.97, 1.0):

@@ -53,6 +53,7 @@ class Decoder:
     lossless: ClassVar[bool] = False  # whether its text is the AR mode's own
     revises: ClassVar[bool] = True  # whether it can start from a draft
     keeps_constraints: ClassVar[bool] = False
+    keeps_first_tokens: ClassVar[bool] = False  # whether it heeds `Row.first_tokens`, as `feed` and the readers do
     slides: ClassVar[bool] = False  # whether its text may be longer than the context
 
     def passes(self, model: Any, rows: list[Row], sampler: Sampler) -> Iterator[None]:
@@ -87,6 +88,7 @@ class Lossless(Decoder):
 
     needs = frozenset({Ability.NEXT_TOKEN})
     lossless = True
+    keeps_first_tokens = True
     revises = False
 
 

@@ -45,6 +45,7 @@ class Diffusion(Decoder):
     causal_first: bool = False
     needs = frozenset({Ability.MASKS})
     keeps_constraints = True
+    keeps_first_tokens = True
 
     def __post_init__(self) -> None:
         require_share("threshold", self.threshold)

@@ -111,6 +111,7 @@ class Remasking(Decoder):
     rate: float = 0.05
     by_confidence: bool = False
     needs = frozenset({Ability.MASKS, Ability.ANY_CANVAS})
+    keeps_first_tokens = True
 
     def __post_init__(self) -> None:
         require_count("steps", self.steps)

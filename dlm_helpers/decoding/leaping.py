@@ -51,6 +51,7 @@ class TauLeaping(Decoder):
     method: str = "tweedie"
     needs = frozenset({Ability.SCORES})
     keeps_constraints = True
+    keeps_first_tokens = True
 
     def __post_init__(self) -> None:
         require_count("steps", self.steps)

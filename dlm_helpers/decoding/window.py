@@ -32,6 +32,10 @@ class SlidingWindow(Decoder):
     def needs(self) -> frozenset[Ability]:  # type: ignore[override]
         return as_decoder(self.decoder).needs
 
+    @property
+    def keeps_first_tokens(self) -> bool:  # type: ignore[override]
+        return as_decoder(self.decoder).keeps_first_tokens
+
     def fitted_to(self, traits: Traits) -> Decoder:
         return replace(self, decoder=as_decoder(self.decoder).fitted_to(traits))
 

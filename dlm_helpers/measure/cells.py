@@ -57,5 +57,5 @@ def describe_hardware(hardware: dict[str, Any]) -> str:
 def as_text(name: str) -> str:
     """Markdown shows it as it is."""
     return re.sub(
-        f"(?![-.,' ])[{re.escape(string.punctuation)}]", lambda found: f"\\{found[0]}", " ".join(name.split())
+        f"(?![-+.,' ])[{re.escape(string.punctuation)}]", lambda found: f"\\{found[0]}", " ".join(name.split())
     )

@@ -72,6 +72,7 @@ def timed_rows(
     for label, row in rows.items():
         row |= latencies(outputs[label])
         row["by_batch"] = {str(size): rates[label] for size, rates in by_batch.items()}
+        row["empty"] = sum(not out.tokens for out in outputs[label])
         row["seconds"] = [out.seconds for out in outputs[label]]
     return rows, outputs
 
@@ -191,6 +192,8 @@ def compare(
     overlap = " and chrF" if exam.judges_overlap else ""
     results = judged(rows, predictions, exam) | {
         "data": exam.name,
+        "test_split": exam.test_name,
+        "own_test_split": "test" in exam.divided.own_splits,
         "left_out": exam.left_out,
         "trained_on_it": list(map(exam.was_training_data, models)),
         "from_scratch": not ours.recipe.pretrained,

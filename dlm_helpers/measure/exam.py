@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -11,6 +11,7 @@ from typing import Any
 from ..decoding.base import Settings
 from ..model.generation import Generation
 from ..model.model import Model
+from ..records.columns import by_number
 from ..records.rows import Pair, cell_text
 from ..records.source import Data, as_data
 from ..records.splits import FEWEST_PAIRS, SplitData, report_left_out, task_data
@@ -25,13 +26,38 @@ SCORED_PAIRS = 200
 MOST_TUNING_PROMPTS = 20
 
 
-def with_known_columns(data: Data, model: Model) -> SplitData:
-    """Columns that had to be named for training need not be named again."""
-    named = model.training.get("data", {}).get("named_columns")
-    if named and not data._named:
-        with suppress(ValueError):  # this may be another table
-            return SplitData(replace(data, **named), model.recipe.held_out)
-    return SplitData(data, model.recipe.held_out)
+def readings_of(data: Data, record: dict[str, Any]) -> Iterator[Data]:
+    """The ways to read `data` for a model with this record of its own, the likeliest first."""
+    named = {} if data._named else record.get("named_columns", {})
+    if named and not by_number(named):
+        yield replace(data, **named)
+    yield data
+    if by_number(named):  # numbers would fit any table
+        yield replace(data, **named)
+    if record and "columns" not in record:
+        yield replace(data, _reader=1)
+
+
+def as_trained(data: Data, model: Model) -> SplitData:
+    """Read as the model's run read it, if it is that data. Columns that were named then need not be named again."""
+    record = model.training.get("data", {})
+    readable: list[SplitData] = []
+    errors = []
+    for reading in readings_of(data, record):
+        try:
+            readable.append(SplitData(reading, model.recipe.held_out))
+        except ValueError as error:
+            errors.append(error)
+        if readable and readable[-1].sha256 == record.get("sha256"):
+            return readable[-1]
+    if not readable:
+        raise errors[0]
+    if "test" in record.get("own_splits", ()) and "test" not in readable[0].own_splits:
+        raise ValueError(
+            f"the model was trained with a test split of its own, so a share of {data.name} may be text that it "
+            "trained on. Give that split again, or another, as dlm.Data(training_data, test=...)"
+        )
+    return readable[0]
 
 
 def checker_of(chosen: Task, count: int) -> Check:
@@ -41,6 +67,13 @@ def checker_of(chosen: Task, count: int) -> Check:
         for example in (chosen.every_example(split) if chosen.finite else chosen.examples(count, split))
     }
     return lambda prompt, expected, answer: is_right(chosen, examples[prompt], answer)
+
+
+def returns_nothing(check: Check, case: Case) -> bool:
+    try:
+        return check(case.prompt, case.references[0], case.references[0]) is None
+    except Exception:  # it is the user's code, and scoring will say what it raised
+        return False
 
 
 class Exam:
@@ -55,8 +88,9 @@ class Exam:
             self.options = {"temperature": self.task.temperature}
             check = check or checker_of(self.task, drawn)
         else:
-            self.divided = with_known_columns(as_data(data), models[0])
+            self.divided = as_trained(as_data(data), models[0])
         self.name = f"the {self.task.name} task" if self.task else self.divided.data.name
+        self.test_name = ", ".join(self.divided.data._file_names.get("test", ())) or f"the test split of {self.name}"
         if check and not self.divided.pairs:
             raise ValueError(f"check judges answers, but {self.name} is plain text")
         self.check = check or exact_match
@@ -70,8 +104,10 @@ class Exam:
         if len(self.cases) < ROUNDS:
             raise ValueError(
                 f"the test split gives {len(self.cases)} prompts that fit, and a race needs {ROUNDS}; "
-                "use more data, or train with a larger held_out"
+                "use more data, or give a whole test file as dlm.Data(training_data, test=...)"
             )
+        if check and all(returns_nothing(check, case) for case in self.cases):
+            raise ValueError("check gives None even for the expected answers; it must return a bool or a number")
         assert self.held_out.validation
         self.tuning = self.cases_in(self.held_out.validation, min(MOST_TUNING_PROMPTS, 1 + len(self.cases) // 5))
         if not self.divided.pairs:

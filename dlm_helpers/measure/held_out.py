@@ -118,4 +118,7 @@ def held_out_bits(model: Model, rows: Rows, as_diffusion: bool) -> Interval:
     if budget := not recipe.causal and model.training.get("data", {}).get("longest_answer"):
         batches = [answer_batch([row], recipe, tokenizer, budget) for row in rows]
     each = torch.cat([nats(model.network, b.to(model.device), generator, draws=DRAWS) for b in batches])
-    return ratio_interval((each / math.log(2)).tolist(), [tokenizer.count_bytes(scored) for _, scored in rows])
+    bits, low, high = ratio_interval(
+        (each / math.log(2)).tolist(), [tokenizer.count_bytes(scored) for _, scored in rows]
+    )
+    return bits, max(low, 0.0), high

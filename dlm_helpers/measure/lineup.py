@@ -70,12 +70,14 @@ def line_up(model: Model, twin: Model | None = None, decoders: Chosen | None = N
         raise ValueError(f"a twin must be autoregressive, and this one has objective={twin.recipe.objective!r}")
     baseline, drafting = (TWIN, NGRAM) if twin else (OWN_AR, OWN_NGRAM)
     entries = {baseline: Contestant.of(twin or model, "autoregressive")}
-    chosen = by_label(model.decoders if decoders is None else decoders)
-    if decoders is None or OWN_NGRAM in chosen:
+    if decoders is None:
         entries[drafting] = Contestant.of(twin or model, "ngram")
-    if decoders is not None:
-        chosen.pop(OWN_NGRAM, "")
-    return entries | {label: Contestant.of(model, decoder) for label, decoder in chosen.items() if label not in entries}
+    for label, decoder in by_label(model.decoders if decoders is None else decoders).items():
+        if decoders is not None and decoder == "ngram":
+            entries[drafting if label == OWN_NGRAM else label] = Contestant.of(twin or model, decoder)
+        elif label not in entries:
+            entries[label] = Contestant.of(model, decoder)
+    return entries
 
 
 def warm_up_for(model: Model, prompts: int, otherwise: int = 2) -> int:

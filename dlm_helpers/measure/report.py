@@ -48,16 +48,19 @@ def speed_cells(row: Measured) -> dict[str, str]:
 def notes_on(results: dict[str, Any]) -> Iterator[str]:
     how = f"at temperature {results['temperature']:g}" if results["temperature"] else "greedy"
     judged = f", judged by {results['judged_by']}" if results["measures"] else ""
-    yield f"{results['prompts']} test prompts from {as_text(results['data'])}, {how}{judged}."
+    yield f"{results['prompts']} test prompts from {as_text(results['test_split'])}, {how}{judged}."
     if results["several_references"]:
         yield f"{results['several_references']} of them have several references."
     yield f"{'Compiled' if results['compiled'] else 'Eager'}, on {describe_hardware(results['hardware'])}."
     if results["left_out"]:
         yield "Left out: " + "; ".join(f"{as_text(reason)}: {n:,}" for reason, n in results["left_out"].items()) + "."
+    for label, row in results["rows"].items():
+        if row["empty"]:
+            yield f"{row['empty']} answers of {as_text(label)} are empty."
     if results["tuning_prompts"]:
         yield f"Decoders were tuned on the same {results['tuning_prompts']} validation prompts."
     if not all(results["trained_on_it"]):
-        yield "A model here was trained on other data, which may have included these test cases."
+        yield "This is not the data that the models were trained with, which may have included these test cases."
     if len(positions := results["positions"]) == 2 and all(positions):
         yield f"The twin had {positions[1] / positions[0]:.2f} times the model's training compute."
 

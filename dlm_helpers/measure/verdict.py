@@ -1,12 +1,12 @@
 """What a comparison on a user's data comes to, in plain words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..training.recipes import CHAT_MODEL
 from .cells import with_range
 from .intervals import ratio_interval
-from .lineup import NGRAM, OWN_NGRAM, TWIN
+from .lineup import TWIN
 
 TOLERANCE = 0.02  # of accuracy, of chrF's range, of a score's size if that is above 1, or as a share of the bits
 
@@ -99,6 +99,8 @@ def choice(rows: dict[str, Measured], measures: Sequence[str]) -> str:
     ours = next((label for label in good if not rows[label]["rival"] and (measures or not rows[label]["bound"])), None)
     if rival is None:
         return "The best decoder without diffusion wrote nothing, so there is no speed to compare with."
+    if all(row["rival"] for row in rows.values()):
+        return f"Use {stated(rival)}, of those that raced. No diffusion decoder did."
     if ours is None:
         return f"Use {stated(rival)}: no diffusion decoder is shown to be as good."
     _, low, high = ratio = speed_over(rows[ours], rows[rival])
@@ -107,6 +109,16 @@ def choice(rows: dict[str, Measured], measures: Sequence[str]) -> str:
         f"{opening}: {stated(ours)} runs at {with_range(ratio, '.2f', 'x')} the speed of the fastest decoder without "
         f"diffusion, {stated(rival)}."
     )
+
+
+def caveats(results: dict[str, Any], advises_diffusion: bool) -> Iterator[str]:
+    rows = results["rows"].values()
+    if advises_diffusion and sum(row["rival"] for row in rows) == 1:
+        yield "N-gram drafts, which are often the fastest rival, did not race."
+    if "accuracy" in results["measures"] and max(row["accuracy"][0] for row in rows) < 0.5:
+        yield f"But most answers are not counted as right, so read some first. {advice(results)}"
+    if not (all(results["trained_on_it"]) or results["own_test_split"]) and any(results["positions"]):
+        yield "Check that no model was trained on these test cases."
 
 
 def verdict(results: dict[str, Any]) -> str:
@@ -118,8 +130,4 @@ def verdict(results: dict[str, Any]) -> str:
     found = choice(rows, results["measures"])
     if found.startswith("Use diffusion") and results["twin_is_weaker"]:
         return "None yet: diffusion leads, but its twin is unfinished, had less compute, or was trained on other data."
-    if found.startswith("Use diffusion") and not rows.keys() & {NGRAM, OWN_NGRAM}:
-        found += " N-gram drafts, which are often the fastest rival, did not race."
-    if "chrf" in results["measures"] and max(row["accuracy"][0] for row in rows.values()) < 0.5:
-        found += f" Most answers are not exact, so read some before you trust the overlap. {advice(results)}"
-    return found
+    return " ".join([found, *caveats(results, advises_diffusion=found.startswith("Use diffusion"))])

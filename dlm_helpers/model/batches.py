@@ -7,6 +7,7 @@ from ..decoding.record import Row
 from ..transformer.config import TransformerConfig
 
 MOST_ROWS = 1024
+ALWAYS_WHOLE = 16  # so short a list is meant as one batch
 MOST_BYTES = {"cpu": 2**30, "mps": 2**30, "cuda": 2**32}  # for a batch's cache and one pass, roughly
 BYTES_A_LOGIT = 24  # sampling holds several copies, in fp64
 
@@ -24,7 +25,7 @@ def row_bytes(network: Any, traits: Traits, decoder: Decoder, length: int) -> in
 
 def in_batches(rows: list[Row], network: Any, traits: Traits, decoder: Decoder) -> list[list[Row]]:
     """A list that fits is one batch, in its order. Otherwise texts of like length go together, to save padding."""
-    if len(rows) < 2:
+    if len(rows) <= ALWAYS_WHOLE:
         return [rows]
 
     def length(row: Row) -> int:

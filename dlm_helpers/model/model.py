@@ -179,7 +179,8 @@ class Model:
         sampler = self._sampler(temperature, top_p, seed)
         prompts, many = as_prompts(prompt)
         context = longest_text(self.runner, chosen)
-        rows = self._requests.to_answer(prompts, max_new_tokens, context, effort, chat, heal=constraint is None)
+        heal = chosen.keeps_first_tokens and constraint is None
+        rows = self._requests.to_answer(prompts, max_new_tokens, context, effort, chat, heal)
         results = self._run(chosen, constrain(rows, chosen, constraint), sampler, progress)
         return results if many else results[0]
 
@@ -203,7 +204,8 @@ class Model:
         chosen = self._choose(decoder, effort, sliding_window, constrained=constraint is not None)
         sampler = self._sampler(temperature, top_p, seed)
         context = longest_text(self.runner, chosen)
-        (row,) = self._requests.to_answer([prompt], max_new_tokens, context, effort, chat, heal=constraint is None)
+        heal = chosen.keeps_first_tokens and constraint is None
+        (row,) = self._requests.to_answer([prompt], max_new_tokens, context, effort, chat, heal)
         passes = self._passes(chosen, constrain([row], chosen, constraint), sampler)
         return (text_so_far(row, self.tokenizer) for _ in passes)
 
@@ -229,7 +231,9 @@ class Model:
         if chosen.slides:
             raise ValueError("infill cannot use a sliding window")
         shortest = min_new_tokens if suffix and self.recipe.noise == "absorbing" else max_new_tokens
-        rows = self._requests.to_fill(prefix, suffix, range(shortest, max_new_tokens + 1), self._runner.context)
+        rows = self._requests.to_fill(
+            prefix, suffix, range(shortest, max_new_tokens + 1), self._runner.context, chosen.keeps_first_tokens
+        )
         results = self._run(chosen, rows, sampler)
         if len(rows) == 1:
             return results[0]

@@ -214,11 +214,11 @@ class Requests:
             start_rows([row.prompt], [row.budget], context, None)
         return rows
 
-    def to_fill(self, prefix: str, suffix: str, lengths: range, context: int) -> list[Row]:
+    def to_fill(self, prefix: str, suffix: str, lengths: range, context: int, heal: bool) -> list[Row]:
         """A row for each length of the gap. None may stop early, since text follows."""
         require_text("prefix", prefix)
         require_text("suffix", suffix)
-        before, _, first_tokens = self.continuing(self.tokenizer.encode_prompt, prefix, heal=True)
+        before, _, first_tokens = self.continuing(self.tokenizer.encode_prompt, prefix, heal)
         after = self.tokenizer.encode(suffix)
         if len(before) + lengths[-1] + len(after) > context:
             raise ValueError(

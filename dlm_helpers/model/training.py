@@ -21,6 +21,7 @@ from ..pretrained.published import load_published, read_without_weights
 from ..records.source import READER, Data
 from ..training.checkpoint import CONFIG, read_config
 from ..training.defaults import complete_recipe, twin_recipe
+from ..training.folders import MODEL_RUN, require_own_folder
 from ..training.ranks import Ranks
 from ..training.recipe import Recipe
 from ..training.state import ADVICE, RESUME, require_same_run, stored_identity
@@ -39,7 +40,10 @@ def run_folder(out: Source | None, label: str, progress: bool) -> Path:
 
 def identity_in(out: Source | None, options: RunOptions) -> dict[str, Any]:
     """Of the run that this call would continue, or empty."""
-    return {} if out is None or options.overwrite else stored_identity(Path(out).expanduser())
+    if out is None or options.overwrite:
+        return {}
+    require_own_folder(folder := Path(out).expanduser(), MODEL_RUN)
+    return stored_identity(folder)
 
 
 def planned(data: Any, out: Source | None, options: RunOptions, settings: dict[str, Any]) -> tuple[Recipe, Data | None]:

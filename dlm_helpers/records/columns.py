@@ -1,19 +1,20 @@
 """Which columns of a table hold what."""
 
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 from ..text.messages import plain_name
 
 USUAL_NAMES = {  # in each, the first that is there
-    "messages": ("messages", "conversations", "conversation", "contents"),
+    "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "instruction", "question", "input", "query", "source"),
-    "answer": ("answer", "completion", "response", "output", "target", "chosen"),
+    "answer": ("answer", "completion", "response", "output", "target"),
     "text": ("text", "content", "document"),
 }
+RARER_NAMES = USUAL_NAMES | {"messages": ("contents",), "answer": ("chosen",)}  # tried only if those find nothing
 SHAPES = (("messages",), ("prompt", "answer"), ("text",))
-SYSTEM = ("system", "system_prompt")
+SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
 APPROVAL = ("label", "kto_tag")
 BESIDE: dict[str, dict[str, tuple[str, ...]]] = {  # the columns that may accompany the first of a shape
     "messages": {"system": SYSTEM, "approval": APPROVAL},
@@ -40,9 +41,10 @@ def find_columns(header: Iterable[Any], named: Named) -> dict[str, Any] | None:
     names = [plain_name(column) for column in header]
     present = dict(zip(names, header, strict=True))
     wanted = {part: plain_name(name) for part, name in named.items()}
-    for shape in (shape for shape in SHAPES if named.keys() <= set(shape)):
+    shapes = [shape for shape in SHAPES if named.keys() <= set(shape)]
+    for known, shape in product((USUAL_NAMES, RARER_NAMES), shapes):
         spare = [name for name in present if name not in wanted.values()]
-        usual = {part: next((name for name in USUAL_NAMES[part] if name in spare), None) for part in shape}
+        usual = {part: next((name for name in known[part] if name in spare), None) for part in shape}
         chosen = usual | wanted
         if not all(name in present for name in chosen.values()):
             continue
@@ -58,7 +60,10 @@ def find_columns(header: Iterable[Any], named: Named) -> dict[str, Any] | None:
 
 
 def no_columns(header: Iterable[Any], named: Named) -> ValueError:
-    wanted = " and ".join(map(repr, named.values())) if named else "text, messages, or both a prompt and an answer"
+    present = set(map(plain_name, header))
+    absent = [repr(name) for name in named.values() if plain_name(name) not in present]
+    unnamed = [f"the {part}" for part in SHAPES[1] if named and part not in named]
+    wanted = " and ".join(absent or unnamed) or "text, messages, or both a prompt and an answer"
     shown = [each[:40] if isinstance(each, str) else each for each in islice(header, 20)]
     return ValueError(
         f"found no columns for {wanted} among {shown}. Name them with dlm.Data(..., text=), or its prompt= and "

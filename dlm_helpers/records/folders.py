@@ -35,9 +35,10 @@ def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
     """In the order of their paths. A pattern may also be one file's path."""
     found: set[Path] = set()
     for pattern in patterns:
-        exact = folder / Path(pattern).expanduser()
-        own = [exact] if exact.is_absolute() and Path(pattern).expanduser().is_absolute() else folder.rglob(pattern)
-        files = {path for path in own if path.is_file()} or ({exact} if exact.is_file() else set())
+        exact = Path(pattern).expanduser()
+        files = set() if exact.is_absolute() else set(filter(Path.is_file, folder.rglob(pattern)))
+        if (folder / exact).is_file():
+            files.add(folder / exact)
         if not files:
             raise FileNotFoundError(f"no file in {folder} matches {pattern!r}")
         found |= files
@@ -80,7 +81,9 @@ def split_of_path(name: str) -> str | None:
     """The file's own name counts before that of its folder."""
     for part in reversed(name.split("/")):
         if len(named := splits_named_in(part)) > 1:
-            raise ValueError(f"{name} may belong to {' or '.join(named)}; rename it, or choose with files= and test=")
+            raise ValueError(
+                f"{name} may belong to {' or '.join(named)}; rename it, or list the training files as files=[...]"
+            )
         if named:
             return named[0]
     return None
@@ -89,10 +92,10 @@ def split_of_path(name: str) -> str | None:
 def by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
     """Text files are divided only if all are named for a split, since any source tree has files called test."""
     names = {path: Path(os.path.relpath(path, folder)).as_posix() for path in files}
-    documents = [path for path in files if not is_table(path) and not ABOUT_THE_DATA.fullmatch(path.name)]
-    if len(files) < 2 or not all(splits_named_in(names[path]) for path in documents):
+    data = [path for path in files if not ABOUT_THE_DATA.fullmatch(path.name)]
+    if len(data) < 2 or not all(is_table(path) or splits_named_in(names[path]) for path in data):
         return {"train": files}
-    found: dict[str, list[Path]] = {}
-    for path in files:
-        found.setdefault(split_of_path(names[path]) or "train", []).append(path)
-    return found if len(found) > 1 else {"train": files}
+    splits = {path: split_of_path(names[path]) or "train" for path in files}
+    if len({splits[path] for path in data}) == 1:
+        return {"train": files}
+    return {split: [path for path in files if splits[path] == split] for split in dict.fromkeys(splits.values())}

@@ -2,11 +2,16 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..text.messages import Message, normalized_messages, plain_name, text_with_calls
+import numpy as np
+
+from ..decoding.checks import is_number
+from ..text.messages import Message, content_text, normalized_messages, plain_name, text_with_calls
+from .columns import Named, find_columns, no_columns, with_dotted_names
 
 LONGEST_RECORD = 2**24  # characters
 
@@ -34,6 +39,12 @@ class Pair(NamedTuple):
 class Turn(NamedTuple):
     message: Message
     learned: bool = True  # if it is the assistant's; or else it is only context
+    reasons: bool = False  # whether it has reasoning beside its content
+
+
+def plain(value: Any) -> Any:
+    """NumPy's arrays and numbers as Python's."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def is_missing(cell: Any) -> bool:
@@ -84,13 +95,20 @@ def said(role: str, cell: Any, learned: bool = True) -> Turn:
     return Turn({"role": role, "content": cell_text(cell)}, learned)
 
 
+def system_text(cell: Any) -> Any:
+    """Some tools give it as parts."""
+    cell = cell.get("parts", cell) if isinstance(cell, Mapping) else cell
+    return content_text(cell) if isinstance(cell, list | tuple) else cell
+
+
 def turns_in(cell: Any) -> list[Turn]:
     """OpenAI marks a turn that is not to be learned with `weight`, Axolotl with `train`, torchtune with `masked`."""
-    given = list_in(cell, "messages")
+    given = [{"text": None, **each} if isinstance(each, Mapping) else each for each in list_in(cell, "messages")]
     turns = []
     for original, message in zip(given, normalized_messages(given), strict=True):
         marked = any(is_false(original.get(key)) for key in ("weight", "train", "training")) or original.get("masked")
-        turns.append(Turn(message | {"content": cell_text(message["content"])}, learned=not marked))
+        reasons = any(original.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
+        turns.append(Turn(message | {"content": cell_text(message["content"])}, learned=not marked, reasons=reasons))
     return turns
 
 
@@ -127,6 +145,7 @@ def pairs_in(turns: list[Turn], left_out: Counter[str]) -> Iterator[Pair]:
     for at, (role, text) in enumerate(texts):
         if role != "assistant":
             continue
+        left_out["reasoning beside an answer"] += turns[at].reasons
         if not turns[at].learned:
             left_out["assistant's turns that are only context"] += 1
         elif not (text.strip() and any(before.strip() for _, before in texts[:at])):
@@ -139,6 +158,34 @@ def pairs_in(turns: list[Turn], left_out: Counter[str]) -> Iterator[Pair]:
         left_out["endings of conversations, which have no answer"] += 1
 
 
+def accompanies(part: str, cells: Mapping[str, Any]) -> bool:
+    """A column may have the name of one that stands beside a prompt, and hold something else."""
+    if part == "approval":
+        return plain_name(cells[part]) in ("true", "false")
+    if part in ("history", "input", "context") and holds_messages(cells["prompt"]):
+        return False
+    return part != "history" or not isinstance(cells[part], str) or bool(re.match(r"\s*\[\s*[][]", cells[part]))
+
+
+def cells_in(row: Any, named: Named, left_out: Counter[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The columns that are read, and their cells, both by parts such as "prompt"."""
+    row = plain(row)
+    if isinstance(row, str) or is_number(row) or is_missing(row):
+        row = {"text": row}
+    elif isinstance(row, list | tuple):
+        row = {"messages": row} if holds_messages(row) else dict(enumerate(row))
+    elif not isinstance(row, Mapping):
+        raise ValueError(f"a row must be text or an object with named columns, not {type(row).__name__}")
+    row = with_dotted_names(row, named)
+    if (columns := find_columns(row, named)) is None:
+        raise no_columns(row, named)
+    cells = {part: plain(row[column]) for part, column in columns.items()}
+    columns = {part: column for part, column in columns.items() if accompanies(part, cells)}
+    unused = (name for name, cell in row.items() if name not in columns.values() and not is_missing(cell) and str(cell))
+    left_out.update(f"cells of the unused column {str(name)[:40]!r}" for name in unused)
+    return columns, {part: cells[part] for part in columns}
+
+
 def records_in(cells: Mapping[str, Any], left_out: Counter[str]) -> Iterator[str | Pair]:
     """`cells` are by their parts, such as "prompt"."""
     if "text" in cells:
@@ -149,7 +196,7 @@ def records_in(cells: Mapping[str, Any], left_out: Counter[str]) -> Iterator[str
     elif plain_name(cells.get("approval")) == "false":
         left_out["rows that are labelled false"] += 1
     else:
-        system = said("system", cells.get("system"))
+        system = said("system", system_text(cells.get("system")))
         for turns in conversations_in(cells):
             has_own = bool(turns) and turns[0].message["role"] == "system"
             yield from pairs_in(
@@ -157,10 +204,13 @@ def records_in(cells: Mapping[str, Any], left_out: Counter[str]) -> Iterator[str
             )
 
 
-def as_first_read(cells: Mapping[str, Any]) -> dict[str, Any]:
+def as_first_read(columns: Mapping[str, Any], cells: Mapping[str, Any]) -> dict[str, Any]:
     """Without what the first reader passed over, so that a run which it began can be continued on the same text."""
-    if "messages" not in cells:
-        return {part: cell for part, cell in cells.items() if part not in ("history", "approval")}
-    messages = list_in(cells["messages"], "messages")
-    kept = ("role", "from", "content", "value")
-    return {"messages": [{"value": ""} | {k: v for k, v in each.items() if plain_name(k) in kept} for each in messages]}
+    if "messages" in cells:
+        kept = ("role", "from", "content", "value")
+        messages = list_in(cells["messages"], "messages")
+        return {"messages": [{key: each[key] for key in each if plain_name(key) in kept} for each in messages]}
+    unread = ["history", "approval"]
+    if "instruction" in plain_name(columns.get("system")):
+        unread.append("system")
+    return {part: cell for part, cell in cells.items() if part not in unread}

@@ -10,16 +10,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..common.hub import is_hub_name, settle_progress_bars
 from ..common.settings import make_plain
-from ..decoding.checks import is_number
 from ..text.files import opened_text, plain_suffix
-from ..text.messages import plain_name
-from .columns import SHAPES, USUAL_NAMES, Named, find_columns, no_columns, with_dotted_names
+from .columns import SHAPES, USUAL_NAMES, Named
 from .folders import by_split, data_files, is_binary, is_table, splits_named_in
-from .rows import Pair, as_first_read, holds_messages, is_missing, records_in
+from .rows import Pair, as_first_read, cells_in, records_in
 from .tables import READERS, PlacedRows, parquet_rows, with_class_names
 from .task import SPLITS
 
@@ -58,11 +54,6 @@ def rows_of(table: Any) -> Iterable[Any]:
     return (dict(zip(table.columns, row, strict=True)) for row in table.itertuples(index=False))
 
 
-def plain(value: Any) -> Any:
-    """NumPy's arrays and numbers as Python's."""
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-
-
 @dataclass(frozen=True)
 class Data:
     """A file, a folder, a hub name, a data set, a DataFrame or a list of rows, with what cannot be guessed about it."""
@@ -80,6 +71,8 @@ class Data:
     test: Any = None
     _reader: int = field(default=READER, repr=False)
     _columns: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)  # as found
+    _file_names: dict[str, list[str]] = field(default_factory=dict, init=False, repr=False, compare=False)  # by split
+    _shown: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
     _reported: Counter[str] = field(default_factory=Counter, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -149,13 +142,20 @@ class Data:
             alone = partial(replace, self, files=None, validation=None, test=None)
             if isinstance(given, Data):
                 found[split] = given
-            elif isinstance(given, str) and not Path(given).expanduser().exists() and self._loaded is not None:
+            elif self._names_a_split(given):
                 found[split] = alone(split=given)
             elif given is not None:
                 found[split] = alone(source=given, config=None, split=None)
         return found
 
-    def _own_splits(self) -> dict[str, Any]:
+    def _names_a_split(self, given: Any) -> bool:
+        if not isinstance(given, str):
+            return False
+        if is_hub_name(self.source):
+            return bool(re.fullmatch(r"\w+(\[.*\])?", given))
+        return isinstance(self._loaded, Mapping) and given in self._loaded
+
+    def _own_splits(self, left_out: Counter[str]) -> dict[str, Any]:
         """Of the rows that `_loaded` has."""
         loaded = self._loaded
         if not isinstance(loaded, Mapping):
@@ -167,6 +167,10 @@ class Data:
         if self.split or self._reader == 1:
             return {"train": loaded[split]}
         names = {found[0]: name for name in sorted(loaded, key=len, reverse=True) if (found := splits_named_in(name))}
+        used = {*names.values(), *(each.split for each in self._held_out.values())}
+        left_out.update(
+            {f"rows of the unused split {name!r}": len(loaded[name]) for name in loaded if name not in used}
+        )
         return {split: loaded[name] for split, name in names.items()}
 
     def _own_files(self, left_out: Counter[str]) -> dict[str, list[Path]]:
@@ -179,36 +183,22 @@ class Data:
             return {"train": [self._path]}
         patterns = [self.files] if isinstance(self.files, str | os.PathLike) else self.files or []
         files = data_files(self._path, list(map(str, patterns)), left_out)
-        return by_split(self._path, files) if self._reader > 1 else {"train": files}
+        listed = isinstance(self.files, list | tuple) and not any(re.search(r"[*?]", str(each)) for each in patterns)
+        found = {"train": files} if listed or self._reader == 1 else by_split(self._path, files)
+        self._file_names.update({split: [path.name for path in paths] for split, paths in found.items()})
+        return found
 
     def _from_rows(self, rows: PlacedRows, left_out: Counter[str]) -> Iterator[Item]:
         named = self._named
         for place, row in rows:
             try:
-                records = list(records_in(self._cells(plain(row), named, left_out), left_out))
+                columns, cells = cells_in(row, named, left_out)
+                self._columns.update(columns)
+                records = list(records_in(cells if self._reader > 1 else as_first_read(columns, cells), left_out))
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
             for record in records:
                 yield from [record] if isinstance(record, Pair) else in_pieces([record])
-
-    def _cells(self, row: Any, named: Named, left_out: Counter[str]) -> dict[str, Any]:
-        """A row's cells by their parts, such as "prompt"."""
-        if isinstance(row, str) or is_number(row) or is_missing(row):
-            row = {"text": row}
-        elif isinstance(row, list | tuple):
-            row = {"messages": row} if holds_messages(row) else dict(enumerate(row))
-        elif not isinstance(row, Mapping):
-            raise ValueError(f"a row must be text or an object with named columns, not {type(row).__name__}")
-        row = with_dotted_names(row, named)
-        if (columns := find_columns(row, named)) is None:
-            raise no_columns(row, named)
-        if "approval" in columns and plain_name(row[columns["approval"]]) not in ("true", "false"):
-            del columns["approval"]  # it is some other label
-        self._columns.update(columns)
-        unused = (name for name, cell in row.items() if name not in columns.values() and not is_missing(cell))
-        left_out.update(f"cells of the unused column {str(name)[:40]!r}" for name in unused if str(row[name]))
-        cells = {part: plain(row[column]) for part, column in columns.items()}
-        return cells if self._reader > 1 else as_first_read(cells)
 
     def _from_file(self, path: Path, left_out: Counter[str]) -> Iterator[Item]:
         if is_binary(path):
@@ -224,9 +214,9 @@ class Data:
         return text_file(path)
 
     def _from_table(self, table: Any, left_out: Counter[str]) -> Iterator[Item]:
-        rows = with_class_names(
-            rows_of(table),
-            getattr(table, "features", None) if self._reader > 1 and not hasattr(table, "iloc") else None,
+        features = getattr(table, "features", None)
+        rows = (
+            with_class_names(table, features) if isinstance(features, Mapping) and self._reader > 1 else rows_of(table)
         )
         return self._from_rows(((f"{self.name}, row {n}", row) for n, row in enumerate(rows, 1)), left_out)
 
@@ -237,9 +227,10 @@ class Data:
             read = partial(self._from_file, left_out=left_out)
             found = {split: chain.from_iterable(map(read, paths)) for split, paths in self._own_files(left_out).items()}
         else:
-            found = {split: self._from_table(table, left_out) for split, table in self._own_splits().items()}
+            found = {split: self._from_table(table, left_out) for split, table in self._own_splits(left_out).items()}
         for split, data in self._held_out.items():
             parts = data.read_splits(left_out)
+            self._file_names[split] = [data.split or data.name]
             found[split] = parts.get(split) or chain.from_iterable(parts.values())
         return found
 

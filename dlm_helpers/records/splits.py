@@ -165,7 +165,8 @@ class SplitData:
         if not count:
             raise ValueError(
                 f"{self.data.name} leaves nothing for the {split} split: it has too few different prompts or "
-                f"documents for held_out={self.held_out}"
+                f"documents for held_out={self.held_out}. A chat goes by its first request; dlm.Data also takes "
+                "validation= and test="
             )
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -165,11 +164,20 @@ def json_lines(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
         yield f"{path}, line {number}", row
 
 
+def is_json(text: str) -> bool:
+    try:
+        parse_json(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def json_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
-    """One list, an object that holds one list, or else JSON Lines under the other name."""
+    """One list, an object that holds one list, or JSON Lines, under any of their names."""
     with opened_text(path) as file:
         text = file.read(LONGEST_RECORD)
-        if re.match(r"\s*\{.*\}\s*\n\s*\ufeff?\{", text):
+        first, _, rest = text.strip().partition("\n")
+        if (rest and is_json(first)) or (plain_suffix(path) != ".json" and not first.startswith("[")):
             return json_lines(path, named, left_out)
         text += file.read(max(LARGEST_JSON + 1 - len(text), 0))
     if len(text) > LARGEST_JSON:
@@ -216,8 +224,8 @@ READERS: dict[str, Callable[[Path, Named, Counter[str]], PlacedRows]] = {
     ".tsv": csv_rows,
     ".xlsx": excel_rows,
     ".json": json_rows,
-    ".jsonl": json_lines,
-    ".jsonlines": json_lines,
-    ".ndjson": json_lines,
+    ".jsonl": json_rows,
+    ".jsonlines": json_rows,
+    ".ndjson": json_rows,
     ".parquet": parquet_rows,
 }

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 Message = dict[str, Any]
@@ -19,7 +20,7 @@ def plain_name(name: object) -> str:
 
 
 def content_text(content: Any) -> str:
-    """Of a string, a number, or a list of parts. A tool's result may be any JSON."""
+    """Of a string, a number, an object, or a list of parts."""
     if isinstance(content, list | tuple):
         return "".join(map(part_text, content))
     if isinstance(content, Mapping | bool):
@@ -27,14 +28,23 @@ def content_text(content: Any) -> str:
     return "" if content is None else str(content)
 
 
+def call_in(part: Any) -> Any:
+    """Anthropic and Gemini put a tool call among the parts of a message."""
+    if not isinstance(part, Mapping):
+        return None
+    return part if part.get("type") == "tool_use" else part.get("functionCall")
+
+
 def part_text(part: Any) -> str:
     if not isinstance(part, Mapping):
         return content_text(part)
-    kind = part.get("type") or "text"
-    if kind == "tool_use":
+    if call_in(part):
         return ""
+    if part.get("functionResponse"):
+        return content_text(part["functionResponse"].get("response"))
+    kind = part.get("type") or "text"
     if kind != "tool_result" and not (kind.endswith("text") and part.keys() & {"text", "content"}):
-        raise ValueError(f"only text can be read, and its content has a part of type {kind!r}, with {list(part)}")
+        raise ValueError(f"only text can be read, and its content has a part with {', '.join(map(repr, part))}")
     return content_text(part.get("text") or part.get("content"))
 
 
@@ -43,9 +53,10 @@ def tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not function.get("name"):
         raise ValueError("a tool call needs a name and arguments")
-    arguments = function.get("arguments", function.get("input", {}))
+    arguments = function.get("arguments", function.get("input", function.get("args", {})))
     if isinstance(arguments, str):
-        arguments = json.loads(arguments or "{}")
+        with suppress(ValueError):  # a model may have written them wrongly
+            arguments = json.loads(arguments or "{}")
     named = {"id": call["id"]} if call.get("id") else {}
     return {"type": "function", **named, "function": {"name": function["name"], "arguments": arguments}}
 
@@ -67,7 +78,11 @@ def normalized_message(message: Any) -> Message:
     calls = json.loads(calls) if isinstance(calls, str) else calls
     calls = list(calls) if isinstance(calls, list | tuple) else [calls]
     if isinstance(content, list | tuple):
-        calls += [part for part in content if isinstance(part, Mapping) and part.get("type") == "tool_use"]
+        calls += filter(None, map(call_in, content))
+        if role == "tool" and not all(
+            isinstance(part, Mapping) and part.keys() & {"text", "functionResponse"} for part in content
+        ):
+            content = json.dumps(content, ensure_ascii=False)  # a result that is a list, and not a list of parts
     if not calls and not fields.keys() & set(CONTENT_KEYS):
         raise ValueError("it must be a dictionary with the strings 'role' and 'content'")
 

@@ -1,7 +1,7 @@
 """From the arguments of `train` to a recipe. What they leave open suits the starting model, or the pairs' lengths."""
 
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -146,15 +146,19 @@ def complete_recipe(data: Any, settings: dict[str, Any], reader: int = READER) -
     if isinstance(given.get("task"), Task):
         register_task(given["task"])
         given["task"] = given["task"].name
+    if named := sorted(given.keys() & {each.name for each in fields(Data)} - {"config"}):
+        raise ValueError(f"{named[0]}= describes your data, so give it to that: dlm.Data(source, {named[0]}=...)")
     data = data if is_recipe(data) else data_for(data)
-    if isinstance(data, Data) and reader != data._reader:
-        data = replace(data, _reader=reader)
     recipe = continuing(data, given) if "start" in given else recipe_for(data, given)
     if recipe.pretrained and recipe.task and not task(recipe.task).finite:
         raise ValueError("a synthetic task cannot be combined with pretrained")
     source = None if "file" in given else data_for(data)
-    if recipe.pretrained and recipe.file and not is_recipe(data):
-        recipe = with_suitable_defaults(recipe, source or Data(Path(recipe.file)), given)
+    if recipe.file and not recipe.task:
+        source = source or Data(Path(recipe.file))
+    if source and source._reader != reader:
+        source = replace(source, _reader=reader)
+    if recipe.pretrained and source and not is_recipe(data):
+        recipe = with_suitable_defaults(recipe, source, given)
     return recipe, source
 
 

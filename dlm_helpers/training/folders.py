@@ -34,20 +34,30 @@ def resumable_kind(folder: Path) -> RunKind | None:
         return None
 
 
+def foreign(folder: Path, name: str) -> FileExistsError:
+    return FileExistsError(
+        f"{folder} holds {name}, which no run of this package wrote or can read, so it is never replaced. "
+        "Choose another folder."
+    )
+
+
 def require_own_folder(folder: Path, kind: RunKind) -> None:
     """Other files may stand beside a run. Another program's model may not, even under `overwrite`."""
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file; choose a folder")
     resumable = resumable_kind(folder)
+    if (
+        (folder / RESUME).exists()
+        and not resumable
+        and not any(has_mark(folder, each) for each in (MODEL_RUN, DRAFTER_RUN))
+    ):
+        raise foreign(folder, RESUME)
     for other in (MODEL_RUN, DRAFTER_RUN):
         mark = has_mark(folder, other)
         found = [name for name in other.files if (folder / name).exists()]
         ours = mark or (mark is None and resumable == other)
         if found and not ours:
-            raise FileExistsError(
-                f"{folder} holds {found[0]}, which no run of this package wrote, so it is never replaced. "
-                "Choose another folder."
-            )
+            raise foreign(folder, found[0])
         if other != kind and ours:
             raise FileExistsError(f"{folder} holds a {other.name}; a {kind.name} needs a folder of its own")
 

@@ -12,7 +12,7 @@ import torch
 from ..diffusion.batch import Batch
 from ..records.cache import TokenCache
 from ..records.splits import report_left_out
-from ..records.task import Example, task
+from ..records.task import SPLITS, Example, task
 from ..text.tokenizer import Tokenizer
 from .data import ROWS_AT_ONCE, TOKENS_AT_ONCE, Rows, generator_for, padded_batch
 from .grids import grid_batch
@@ -123,12 +123,11 @@ class PairData:
                 f"most pairs of {description['source']} are longer than the context of {recipe.context} tokens; "
                 f"context={int(np.quantile(every[:, 2], 0.95, method='higher'))} would hold 95% of them"
             )
-        too_long = {
-            f"pairs longer than context={recipe.context}": len(every) + len(held_out) - len(self.rows) - len(fitting)
-        }
+        self.sizes = {split: int((cache.rows(split)[:, 2] <= recipe.context).sum()) for split in SPLITS}
+        counts = [len(cache.rows(split)) for split in SPLITS]
+        too_long = {f"pairs longer than context={recipe.context}": sum(counts) - sum(self.sizes.values())}
         report_left_out(description["source"], too_long)
-        counts = [len(every), len(held_out), len(cache.rows("test"))]
-        if (share := 1 - counts[0] / sum(counts)) > 2.5 * recipe.held_out:
+        if not description["own_splits"] and (share := 1 - counts[0] / sum(counts)) > 2.5 * recipe.held_out:
             print(f"{share:.0%} of the pairs are held out, since many begin with the same request.", file=sys.stderr)
         self.budget = int((self.rows[:, 2] - self.rows[:, 1]).max())
         self.description: dict[str, Any] = description | {"pairs_by_split": counts, "longest_answer": self.budget}

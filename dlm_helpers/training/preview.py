@@ -1,39 +1,49 @@
 """What was understood of a user's data, to show before a run starts."""
 
-from typing import Any
-
-import numpy as np
+import sys
 
 from ..records.cache import TokenCache
+from ..records.source import Data
 from ..records.splits import SplitData
 from ..records.task import SPLITS
+from .pairs import PairData
 
-SHOWN = 80  # tokens, of each part of the example
-MEANINGS = {"approval": "label (false leaves the row out)"}
+SHOWN_TOKENS = 80  # of each part of the example
+SHOWN_FILES = 5
 
 
-def preview(divided: SplitData, cache: TokenCache, description: dict[str, Any], rows: np.ndarray | None = None) -> str:
-    """`rows` are the training pairs that fit the context, if the data is pairs. What was left out is told earlier."""
-    lines = [f"Read {description['source']} as {'text' if rows is None else 'pairs'}."]
-    if columns := description["columns"]:
-        found = (f"{MEANINGS.get(part, part)} from {column!r}" for part, column in columns.items())
-        lines.append(f"  Columns: {', '.join(found)}")
+def origin_of_split(divided: SplitData, split: str) -> str:
+    if split != "train" and split not in divided.own_splits:
+        return ", held out of the training data"
+    names = divided.data._file_names.get(split, [])
+    more = f" and {len(names) - SHOWN_FILES:,} more files" if len(names) > SHOWN_FILES else ""
+    return f", from {', '.join(names[:SHOWN_FILES])}{more}" if names else ""
 
+
+def preview(divided: SplitData, cache: TokenCache, name: str, pairs: PairData | None) -> str:
+    """What was left out has been told already."""
+    lines = [f"Read {name} as {'pairs of a prompt and an answer' if pairs else 'text'}."]
+    if columns := divided.data._columns:
+        lines.append("  Columns: " + ", ".join(f"{part} from {column!r}" for part, column in columns.items()))
     for split in SPLITS:
-        origin = "your own" if split in divided.own_splits else "held out of the training data"
-        if rows is None:
-            size = f"{len(cache.tokens(split)):,} tokens"
-        else:
-            size = f"{len(rows if split == 'train' else cache.rows(split)):,} pairs"
-        lines.append(f"  {split.capitalize()}: {size}" + ("" if split == "train" else f", {origin}"))
+        size = f"{pairs.sizes[split]:,} pairs" if pairs else f"{len(cache.tokens(split)):,} tokens"
+        lines.append(f"  {split.capitalize()}: {size}{origin_of_split(divided, split)}")
 
     show = cache.tokenizer.show
     tokens = cache.tokens("train")
-    if rows is None:
-        return "\n".join([*lines, f"  The model learns to write: {show(tokens[:SHOWN].tolist())!r}..."])
-    start, given, whole = rows[0]
+    start, given, whole = pairs.rows[0] if pairs else (0, 0, SHOWN_TOKENS + 1)
     prompt = tokens[start : start + given].tolist()
     answer = tokens[start + given : start + whole].tolist()
-    lines.append(f"  The model reads: {'...' if len(prompt) > SHOWN else ''}{show(prompt[-SHOWN:])!r}")
-    lines.append(f"  It learns to write: {show(answer[:SHOWN])!r}{'...' if len(answer) > SHOWN else ''}")
+    if prompt:
+        lines.append(
+            f"  The model reads: {'...' if len(prompt) > SHOWN_TOKENS else ''}{show(prompt[-SHOWN_TOKENS:])!r}"
+        )
+    lines.append(f"  It learns to write: {show(answer[:SHOWN_TOKENS])!r}{'...' if len(answer) > SHOWN_TOKENS else ''}")
     return "\n".join(lines)
+
+
+def show_once(data: Data, text: str) -> None:
+    """A twin reads the same data again."""
+    if text not in data._shown:
+        print(text, file=sys.stderr)
+        data._shown.add(text)

@@ -1,6 +1,5 @@
 """From a recipe's data to batches. A batch depends only on the seed and its number, so a run resumes exactly."""
 
-import sys
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,7 +16,7 @@ from ..text.corpus import stdlib_corpus
 from ..text.tokenizer import Tokenizer
 from .data import batches_of, generator_for
 from .pairs import PairData, TaskData
-from .preview import preview
+from .preview import preview, show_once
 from .recipe import Recipe
 
 VALIDATION_TOKENS = 16_384
@@ -94,14 +93,13 @@ def cached_data(
     description = {"source": name, "sha256": divided.sha256, "left_out": dict(+divided.left_out)}
     description["columns"] = {part: str(column) for part, column in divided.data._columns.items()}
     description["named_columns"] = dict(divided.data._named)
-    if divided.pairs:
-        pairs = PairData(recipe, cache, description)
-        if show_progress:
-            print(preview(divided, cache, pairs.description, pairs.rows), file=sys.stderr)
-        return pairs
+    description["own_splits"] = sorted(divided.own_splits)
+    pairs = PairData(recipe, cache, description) if divided.pairs else None
     if show_progress:
-        print(preview(divided, cache, description), file=sys.stderr)
-    return TextData(recipe, cache.tokenizer, cache.tokens("train"), [cache.tokens("validation")[:-1]], description)
+        show_once(divided.data, preview(divided, cache, name, pairs))
+    return pairs or TextData(
+        recipe, cache.tokenizer, cache.tokens("train"), [cache.tokens("validation")[:-1]], description
+    )
 
 
 def training_data(

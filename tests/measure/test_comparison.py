@@ -110,6 +110,9 @@ def test_on_text_the_likelihood_is_that_of_the_test_split_and_memory_is_measured
         dlm.compare(run_folders["mdlm"], book)
 
 
+KNOWN = {"trained_on_it": [True, True], "own_test_split": False, "positions": [1, 1]}
+
+
 def results_of(right, seconds, **changes):
     rows = {
         label: {"accuracy": wilson_interval(n, 100), "seconds": [s] * 9, "bytes_per_second": 1 / s, "speedup": 1 / s}
@@ -121,7 +124,7 @@ def results_of(right, seconds, **changes):
         "a copy of the prompt": {"score": 0.3, "chrf": 20},
     }
     results = {"rows": rows, "baselines": baselines, "measures": ["accuracy"], "judged_by": "exact match"}
-    return results | {"twin_is_weaker": False, "from_scratch": True} | changes
+    return results | {"twin_is_weaker": False, "from_scratch": True} | KNOWN | changes
 
 
 @pytest.mark.parametrize(
@@ -259,3 +262,28 @@ def test_rows_left_out_are_reported_once_until_the_data_changes(capsys):
     rows.append(rows[-1])
     SplitData(data, 0.1)
     assert ": 2." in capsys.readouterr().err
+
+
+def test_a_verdict_on_mostly_wrong_answers_or_on_other_data_says_so():
+    right, seconds = (45, 45, 45, 2), (1, 0.5, 0.2, 0.1)
+    assert "most answers are not counted as right" in verdict(results_of(right, seconds))
+    assert "Check that no model" in verdict(results_of(right, seconds, trained_on_it=[False, False]))
+    assert "Check that no model" not in verdict(results_of(right, seconds))
+
+
+def test_a_model_is_never_tested_on_a_share_of_what_it_trained_on(tmp_path):
+    dlm.train(dlm.Data(ROWS[:400], test=ROWS[400:]), steps=1, out=tmp_path, **SMALL)
+    with pytest.raises(ValueError, match="a test split of its own"):
+        dlm.compare(tmp_path, ROWS[:400], **QUICK)
+
+
+def test_a_model_of_the_first_reader_is_tested_on_what_that_held_out(twins):
+    _, folder, _, _ = twins
+    del (model := dlm.load(folder, "cpu")).training["data"]["columns"]
+    report = dlm.compare(model, {"train": ROWS, "test": ROWS[:60]}, **QUICK)
+    assert {split_of_text(each["prompt"], 0.1) for each in report.predictions} == {"test"}
+
+
+def test_a_checker_that_forgets_to_return_is_named(twins):
+    with pytest.raises(ValueError, match="check gives None"):
+        dlm.compare(twins[1], twins[0], check=lambda *_: None, **QUICK)

@@ -69,6 +69,40 @@ CHATS = {
     "label false": ({"prompt": "q", "completion": "a", "label": False}, [], {"rows that are labelled false": 1}),
     "kto_tag": ({"messages": [Q, A], "kto_tag": False}, [], {"rows that are labelled false": 1}),
     "another label": ({"prompt": "q", "answer": "a", "label": 0}, PLAIN, {"cells of the unused column 'label'": 1}),
+    "contents is another column": (
+        {"prompt": "q", "answer": "a", "contents": "x"},
+        PLAIN,
+        {"cells of the unused column 'contents'": 1},
+    ),
+    "so is this history": (
+        {"prompt": "q", "answer": "a", "history": "smoker"},
+        PLAIN,
+        {"cells of the unused column 'history'": 1},
+    ),
+    "context beside messages": (
+        {"prompt": [Q], "answer": "a", "context": "c"},
+        PLAIN,
+        {"cells of the unused column 'context'": 1},
+    ),
+    "reasoning": ({"messages": [Q, A | {"reasoning_content": "r"}]}, PLAIN, {"reasoning beside an answer": 1}),
+    "system as parts": ({"system": [{"text": "s"}], "messages": [Q, A]}, [("system: s", "user: q", "a")], {}),
+    "a list as a result": (
+        {"messages": [Q, turn("tool", [1, {"id": 2}]), A]},
+        [("user: q", 'tool: [1, {"id": 2}]', "a")],
+        {},
+    ),
+    "gemini calls": (
+        {
+            "contents": [
+                Q,
+                {"role": "model", "parts": [{"functionCall": {"name": "add", "args": CALL["arguments"]}}]},
+                {"role": "function", "parts": [{"functionResponse": {"response": 3.5}}]},
+                A,
+            ]
+        },
+        CALLING,
+        {},
+    ),
     "references": ({"prompt": "q", "answer": ["a", "b"]}, [*PLAIN, ("user: q", "b")], {}),
     "openai calls": (
         {
@@ -127,6 +161,7 @@ def test_every_container_of_a_table_reads_the_same(tmp_path):
     files = {
         "a.json": json.dumps({"version": "1", "data": rows}, indent=1).encode(),
         "b.json": json.dumps({"data": rows}).encode(),
+        "c.jsonl": json.dumps(rows).encode(),
         "a.jsonlines": lines(rows).encode(),
         "a.jsonl.gz": gzip.compress(lines(rows).encode()),
         "a.json.gz": gzip.compress(json.dumps(rows).encode()),
@@ -248,7 +283,11 @@ def test_a_run_first_shows_what_was_understood(tmp_path, capsys):
     rows = [{"source": row["prompt"], "text": "x", "target": row["answer"]} for row in ROWS]
     dlm.train(dlm.Data(rows[:380], test=rows[380:]), steps=1, out=tmp_path, **TINY | {"progress": True})
     told = capsys.readouterr().err
-    for part in ("prompt from 'source', answer from 'target'", "unused column 'text': 400", "Test: 20 pairs, your own"):
+    for part in (
+        "prompt from 'source', answer from 'target'",
+        "unused column 'text': 400",
+        "Test: 20 pairs, from a list",
+    ):
         assert part in told
     assert "'<start>Double 0.<reply>'" in told and "'0<end>'" in told
 
@@ -259,3 +298,31 @@ def test_a_cache_that_is_damaged_without_a_change_of_size_is_made_again():
     whole = path.read_bytes()
     path.write_bytes(whole[::-1])
     assert token_cache(divided, 300, None).tokens("train").tobytes() == whole
+
+
+def test_only_files_that_are_data_decide_a_folders_splits_and_a_list_of_names_overrules_them(tmp_path):
+    for name in ("test_a.py", "test_b.py", "README.md"):
+        (tmp_path / name).write_text(name + PROSE)
+    assert SplitData(dlm.Data(tmp_path), 0.1).documents == 3
+    (tmp_path / "reviews.jsonl").write_text(lines(ROWS[:300]))
+    (tmp_path / "blood_test.jsonl").write_text(lines(ROWS[300:]))
+    assert SplitData(dlm.Data(tmp_path, files="*.jsonl"), 0.1).own_splits == {"test"}
+    assert SplitData(dlm.Data(tmp_path, files=["reviews.jsonl", "blood_test.jsonl"]), 0.1).pairs == 400
+
+
+def test_a_splits_name_beats_a_folder_here_and_unused_splits_are_counted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other").mkdir()
+    divided = SplitData(dlm.Data({"train": ROWS[:300], "other": ROWS[300:390], "extra": ROWS[390:]}, test="other"), 0.1)
+    assert divided.own_splits == {"test"} and +divided.left_out == {"rows of the unused split 'extra'": 10}
+
+
+def test_a_column_error_names_only_what_is_missing():
+    for named, cause in (
+        ({"prompt": "en"}, "for the answer among"),
+        ({"prompt": "en", "answer": "f"}, "for 'f' among"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            read([{"en": "a", "fr": "b"}], **named)
+    with pytest.raises(ValueError, match=r"dlm\.Data\(source, answer="):
+        dlm.train(ROWS, prompt="en", answer="fr")

@@ -19,6 +19,7 @@ FOREIGN = {
     "a model": {"config.json": '{"model_type": "bert"}', "model.safetensors": "weights"},
     "weights alone": {"model.safetensors": "weights"},
     "a tokenizer": {"tokenizer.json": "{}"},
+    "a saved state": {"resume.safetensors": "theirs"},
     "a drafter": {"drafter.json": "{}"},
 }
 
