@@ -145,5 +145,8 @@ class Exam:
         return bool(model.training.get("data", {}).get("sha256") == self.divided.sha256)
 
     def bits_per_byte(self, model: Model, as_diffusion: bool) -> Interval:
-        rows = [pair_row(model, pair) for pair in self.pairs[:SCORED_PAIRS]] or text_rows(model, self.held_out.texts)
-        return held_out_bits(model, rows, as_diffusion)
+        """A published model is far dearer to run, so it scores only the answers of the race, with one draw of noise."""
+        published = bool(model.recipe.pretrained)
+        pairs = self.pairs[: min(len(self.cases), SCORED_PAIRS) if published else SCORED_PAIRS]
+        rows = [pair_row(model, pair) for pair in pairs] or text_rows(model, self.held_out.texts)
+        return held_out_bits(model, rows, as_diffusion, draws=1 if published else 4)

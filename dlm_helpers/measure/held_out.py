@@ -24,7 +24,6 @@ MOST_PAIRS = 1000
 MOST_PIECES = 64
 PIECE = 2048  # characters
 NEW_TOKENS = 96
-DRAWS = 4
 
 
 def offer(sample: list[T], item: T, seen: int, size: int, rng: random.Random) -> bool:
@@ -107,7 +106,7 @@ def text_rows(model: Model, texts: list[str]) -> Rows:
 
 
 @torch.no_grad()
-def held_out_bits(model: Model, rows: Rows, as_diffusion: bool) -> Interval:
+def held_out_bits(model: Model, rows: Rows, as_diffusion: bool, draws: int) -> Interval:
     """Bits for each scored byte: exact in the AR mode, and otherwise a bound."""
     recipe = model.recipe
     tokenizer = model.tokenizer
@@ -117,7 +116,7 @@ def held_out_bits(model: Model, rows: Rows, as_diffusion: bool) -> Interval:
     batches = batches_of(rows, tokenizer)
     if budget := not recipe.causal and model.training.get("data", {}).get("longest_answer"):
         batches = [answer_batch([row], recipe, tokenizer, budget) for row in rows]
-    each = torch.cat([nats(model.network, b.to(model.device), generator, draws=DRAWS) for b in batches])
+    each = torch.cat([nats(model.network, b.to(model.device), generator, draws=draws) for b in batches])
     bits, low, high = ratio_interval(
         (each / math.log(2)).tolist(), [tokenizer.count_bytes(scored) for _, scored in rows]
     )
