@@ -27,7 +27,8 @@ pytest: .venv/installed-dev
 # Replaces the committed results. Use an idle machine.
 figures: .venv/installed-dev
 	$(BIN)/dlm bench --out figures
-	$(BIN)/dlm bench pretrained int8 limits corpus --out figures
+	$(BIN)/dlm bench corpus --out figures
+	for part in pretrained int8 editing limits; do $(BIN)/dlm bench $$part --out figures/$$part.json || exit; done
 	$(BIN)/dlm run --publish
 	$(BIN)/python figures/report.py
 

@@ -1,5 +1,7 @@
 """Diffusion language models to learn from, test and borrow. `README.md` in this folder is the reference."""
 
+from collections.abc import Iterator
+
 from . import _moved
 from .decoding import (
     Ability,
@@ -7,9 +9,11 @@ from .decoding import (
     Decoder,
     Diffusion,
     Drafted,
+    DraftTree,
     Editing,
     NgramDrafting,
     Overlapped,
+    PromptLookup,
     Remasking,
     SlidingWindow,
     Speculative,
@@ -28,6 +32,7 @@ from .model import (
     train_drafter,
     train_twins,
 )
+from .model.replies import Frame
 from .records import Data
 from .records.task import register_task
 from .tasks import Example, Task, task
@@ -40,6 +45,7 @@ __all__ = [
     "Data",
     "Decoder",
     "Diffusion",
+    "DraftTree",
     "Drafted",
     "Editing",
     "EffortWarning",
@@ -49,6 +55,7 @@ __all__ = [
     "NgramDrafting",
     "Objective",
     "Overlapped",
+    "PromptLookup",
     "Recipe",
     "Remasking",
     "SlidingWindow",
@@ -81,6 +88,13 @@ def _present(report: Comparison) -> None:
     present(report)
 
 
+def _show(frames: Iterator[Frame]) -> None:
+    from .display.live import show
+
+    show(frames)
+
+
+Model.viewer = _show
 Generation.player = _play
 Comparison.presenter = _present
 _moved.install()

@@ -16,6 +16,8 @@ from dlm_helpers.measure.lineup import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE
 
 PUBLISHED = "bench-amd-epyc-2-threads"  # the machine whose results the documents show, unless they name another
 GPU = "bench-nvidia-h100-80gb-hbm3"
+OWN_FILES = {name: name for name in ("pretrained", "int8", "schemas", "editing", "limits")}  # from any machine
+OWN_FILES["shakespeare"] = "training"
 
 
 def headline(parts: dict[str, Any]) -> str:
@@ -139,13 +141,18 @@ def on_each_machine(part: str) -> str:
     return "\n\n".join(f"**{machine}**\n\n{describe_part(part, report)}" for machine, report in found.items())
 
 
+def from_own_file(name: str, part: str) -> str:
+    results = read_results(FIGURES / f"{name}.json")
+    return f"**{machine_name(results['hardware'])}**\n\n{describe_part(part, results['parts'][part])}"
+
+
 def sections() -> dict[str, str]:
-    files = [read_results(FIGURES / f"{name}.json") for name in (PUBLISHED, "shakespeare", "objectives")]
-    bench = files[0]
+    bench = read_results(FIGURES / f"{PUBLISHED}.json")
     gpu = read_results(FIGURES / f"{GPU}.json")
-    described = {name: describe_part(name, part) for file in files for name, part in file["parts"].items()}
-    described |= {name: on_each_machine(name) for name in ("costs", "pretrained", "corpus", "limits", "int8")}
-    described["training"] = f"On {machine_name(files[1]['hardware'])}. {described['training']}"
+    parts = bench["parts"] | read_results(FIGURES / "objectives.json")["parts"]
+    described = {name: describe_part(name, part) for name, part in parts.items()}
+    described |= {name: on_each_machine(name) for name in ("costs", "corpus")}
+    described |= {part: from_own_file(name, part) for name, part in OWN_FILES.items()}
     return described | {
         "hardware": f"Measured on: {describe_hardware(bench['hardware'])}.",
         "headline": headline(bench["parts"]),

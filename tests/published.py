@@ -37,6 +37,11 @@ VARIANTS = {
     "llama3": ("llama", {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 100}}),
     "mistral": ("mistral", {"sliding_window": 150}),
     "qwen2": ("qwen2", {"rope_theta": 1e6}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "sdar": ("qwen3", {"head_dim": 16}),
+    "a2d-llama": ("llama", {"head_dim": 4}),
+    "a2d-qwen2": ("qwen2", {}),
+    "a2d-qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
     "Dream": ("qwen2", {}),
     "llada": ("llama", {"rope_theta": 5e5}),
     "modernbert": ("modernbert", {"pad_token_id": END, "cls_token_id": START, "sep_token_id": END}),
@@ -77,7 +82,7 @@ def save_tokenizer(folder, family):
     own = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, **names)
     own.chat_template = None if "bert" in family else TEMPLATE
     own.save_pretrained(folder)
-    if family == "Dream":  # it has no tokenizer.json, and names a class of its own
+    if family in ("Dream", "sdar"):  # it has no tokenizer.json, and names a class of its own
         (folder / "tokenizer.json").unlink()
         bpe.save_model(str(folder))
         added = {str(at): {"content": text, "special": True} for at, text in enumerate(SPECIAL)}
@@ -106,8 +111,10 @@ def save_published(folder, family):
     save_tokenizer(folder, family)
     own_code = {"auto_map": {"AutoConfig": "theirs.Config", "AutoModel": "theirs.Model"}, "mask_token_id": MASK}
     (folder / "theirs.py").write_text("raise SystemExit('the code in the folder was run')")
-    if family == "Dream":
-        edit_json(folder / "config.json", model_type="Dream", **own_code)
+    if family in ("Dream", "sdar"):
+        edit_json(folder / "config.json", model_type=family, **own_code)
+    if family.startswith("a2d"):  # only its tokenizer names the mask
+        edit_json(folder / "config.json", model_type=family, architectures=["A2DLMHeadModel"])
     if family == "llada":
         (folder / "config.json").write_text(json.dumps(LLADA | own_code))
         for shard in folder.glob("*.safetensors"):

@@ -4,7 +4,6 @@ import statistics
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,11 @@ from ..measure.intervals import mean_interval, ratio_interval
 from ..measure.lineup import NGRAM, TWIN, fastest, line_up
 from ..measure.quality import accuracy, is_right
 from ..measure.race import Entry, race
-from ..model import Model
 from ..model.generation import Generation
 from ..model.loading import load
 from ..tasks import Example, task
 from .contest import LLAMA_CPP
-from .llama_cpp import QUANTIZATIONS, LlamaCppEntry, llama_cpp_build, quantized_files
+from .llama_cpp import describe_llama_cpp, llama_cpp_entries
 
 TUNING_PROMPTS = 24
 TURN = 20  # requests
@@ -30,22 +28,6 @@ def trained_folder(name: str) -> Path:
     if not (folder := Path("runs", name)).is_dir():
         raise FileNotFoundError(f"there is no {folder}; `dlm train {name}` makes it")
     return folder
-
-
-def llama_cpp_entries(
-    twin: Model, folder: Path, prompts: Sequence[str], options: Settings
-) -> tuple[dict[str, Entry], Settings]:
-    """Each quantization with and without prompt lookup, and a record of the build and of what tuning chose."""
-    record = llama_cpp_build()
-    entries = dict[str, Entry]()
-    for kind, path in quantized_files(twin, folder).items():
-        entry = partial(LlamaCppEntry, twin, path)
-        plain = fastest([{"flash_attention": flash} for flash in (False, True)], entry, prompts, 1, options)
-        drafting = fastest([plain | {"lookup": length} for length in (1, 2, 4)], entry, prompts, 1, options)
-        entries[f"{LLAMA_CPP} {kind}"] = entry(**plain)
-        entries[f"{LLAMA_CPP} {kind} + prompt lookup"] = entry(**drafting)
-        record[kind] = drafting
-    return entries, record
 
 
 def summary(results: dict[str, list[Generation]], examples: Sequence[Example], default: str) -> dict[str, Settings]:
@@ -94,10 +76,6 @@ def bench_calls(device: str | None, count: int | None = None) -> dict[str, Any]:
     return report | {"rows": summary(results, examples, default)}
 
 
-def describe_build(build: Settings) -> str:
-    return f"llama-cpp-python {build['version']}, built with {', '.join(build['instruction_sets'])}"
-
-
 def calls_cells(row: Settings) -> dict[str, str]:
     return {
         "Exact calls": with_range(row["accuracy"], ".1%"),
@@ -115,10 +93,7 @@ def describe_calls(report: Settings) -> str:
     notes = [f"`calls` in int8: {report['prompts']} test requests.", ngram.format(**report["ngram_settings"])]
     notes.append(f"Our default is {report['default']}.")
     if build := report.get("llama_cpp"):
-        notes.append(f"{describe_build(build)}.")
-        for kind in QUANTIZATIONS:
-            flash = "with" if build[kind]["flash_attention"] else "without"
-            notes.append(f"{kind}: {flash} flash attention, lookups of {build[kind]['lookup']}.")
+        notes.append(describe_llama_cpp(build))
     if "absent" in report:
         notes.append(f"Left out: {report['absent']}.")
     table = markdown_table([{"Decoder": label, **calls_cells(row)} for label, row in report["rows"].items()])

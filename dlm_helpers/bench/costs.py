@@ -51,8 +51,8 @@ def machine_limits(device: torch.device, rounds: int = 9) -> dict[str, float]:
 def pass_flops(config: TransformerConfig, tokens: int, cached: int = CACHED) -> float:
     """The multiplications and additions of a pass's matrix products, when all its tokens see each other."""
     D = config.width
-    kv_width = config.kv_heads * config.head_width
-    layer = D * (2 * D + 2 * kv_width + 3 * config.mlp_width) + 2 * D * (cached + tokens)
+    q_width, kv_width, _ = config.qkv_widths
+    layer = D * (2 * q_width + 2 * kv_width + 3 * config.mlp_width) + 2 * q_width * (cached + tokens)
     return 2.0 * tokens * (config.layers * layer + D * (config.vocab_size - config.input_only))
 
 

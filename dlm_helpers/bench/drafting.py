@@ -1,33 +1,37 @@
-"""A published chat model with its drafter, against prompt lookup and `transformers`."""
+"""A published chat model with its drafter, against prompt lookup, `transformers` and llama.cpp."""
 
 import statistics
+import tempfile
 from collections.abc import Sequence
 from functools import partial
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
-from ..decoding.ngrams import NgramDrafter
-from ..decoding.verify import verify_greedy
+from ..decoding.base import Settings
 from ..drafter.prompts import held_out_requests
 from ..measure.intervals import Interval, ratio_interval
 from ..measure.lineup import OWN_AR, Contestant, line_up
 from ..measure.prompts import continuations
 from ..measure.quality import repeated_share
-from ..measure.race import Entry, race, speed_table
+from ..measure.race import Entry, race, speed_table, tokens_per_second
 from ..model import Model
 from ..model.generation import Generation
 from ..model.loading import load
 from ..text import stdlib_corpus
 from ..training.recipes import CHAT_MODEL
-from .contest import TRANSFORMERS, outside_peers
-from .peers import prompt_ids
+from .contest import LLAMA_CPP, TRANSFORMERS
+from .llama_cpp import llama_cpp_entries
+from .peers import transformers_entry
+from .public_prompts import public_prompts, to_complete
 
 PLAIN = "cached AR"
 LOOKUP = "AR + prompt lookup"
 DRAFTED = "speculative, with the drafter"
-NEW_TOKENS = 64
+NEW_TOKENS = 128
+PROMPTS = 24
+TUNING: Settings = {"max_new_tokens": 48}
 SOURCE_PROMPTS = 8
-SAMPLED = 24
 
 
 def asked(request: str) -> list[dict[str, str]]:
@@ -56,42 +60,44 @@ def tokens_per_pass(outputs: Sequence[Generation]) -> Interval:
     return ratio_interval([len(out.tokens) for out in outputs], [out.passes for out in outputs])
 
 
-def fewest_lookup_passes(prompt: list[int], answer: list[int]) -> int:
-    """The passes in which prompt lookup writes a greedy answer, if a draft may have any length."""
-    drafter = NgramDrafter({}, longest=8)
-    done = 0
-    passes = 0
-    while done < len(answer):
-        draft = drafter.draft(prompt + answer[:done], len(answer) - done - 1)
-        done = done + len(verify_greedy([draft], [answer[done:]])[0])
-        passes = passes + 1
-    return passes
-
-
 def summary(results: dict[str, list[Generation]], kinds: Sequence[str]) -> dict[str, Any]:
     rows = speed_table(results, PLAIN)
     for label, outputs in results.items():
         groups = {kind: [out for out, its in zip(outputs, kinds, strict=True) if its == kind] for kind in kinds}
         rows[label]["by_kind"] = {kind: tokens_per_pass(group) for kind, group in ({"all": outputs} | groups).items()}
+        rows[label]["rates"] = {kind: tokens_per_second(group) for kind, group in groups.items()}
     return {"rows": rows, "repeated": statistics.fmean(repeated_share(out.tokens) for out in results[PLAIN])}
 
 
+def tuning_prompts(model: Model) -> list[Any]:
+    """One like each public set's, but of our own."""
+    requests = held_out_requests()
+    ((source, _),) = continuations(stdlib_corpus().test, model.tokenizer, 1)
+    return [asked(text) for text in (requests["chat"][0], to_complete(source), requests["code"][0])]
+
+
 def bench_pretrained(device: str | None, count: int | None = None) -> dict[str, Any]:
-    """Greedy against everyone, and sampled against our own rivals, since greedy text that loops is easy to draft."""
-    model = load(CHAT_MODEL, device, dtype="float32")
-    kinds, prompts = zip(*held_out_prompts(model)[:count], strict=True)
-    options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "temperature": 0.0}
-    ours = our_entries(model)
-    peers, record = outside_peers(model)
-    greedy = race(ours | peers, prompts, warm_up=1, **options)
-    sampled = race(ours, prompts[:SAMPLED], warm_up=0, max_new_tokens=NEW_TOKENS, temperature=0.7)
-    report = {"model": CHAT_MODEL, "prompts": len(prompts), "max_new_tokens": NEW_TOKENS, **record}
-    report |= {"greedy": summary(greedy, kinds), "sampled": summary(sampled, kinds[:SAMPLED])}
-    for label, outputs in greedy.items():
-        pairs = zip(outputs, greedy[TRANSFORMERS], strict=True)
-        report["greedy"]["rows"][label]["identical"] = sum(out.tokens == theirs.tokens for out, theirs in pairs)
-    answers = [out.tokens for out in greedy[PLAIN]]
-    passes = [
-        fewest_lookup_passes(prompt_ids(model, each), answer) for each, answer in zip(prompts, answers, strict=True)
-    ]
-    return report | {"lookup_ceiling": sum(map(len, answers)) / sum(passes)}
+    """Sampled too, since greedy text that loops is easy to draft. `count` is the prompts of each set."""
+    sets = public_prompts(count or PROMPTS)
+    kinds = [kind for _ in range(min(map(len, sets.values()))) for kind in sets]
+    prompts = [asked(text) for turn in zip(*sets.values(), strict=False) for text in turn]
+    model = load(CHAT_MODEL, device, dtype="int8")
+    ours = line_up(model, decoders={LOOKUP: "lookup", DRAFTED: "tree"})
+    entries: dict[str, Entry] = {PLAIN if label == OWN_AR else label: entry for label, entry in ours.items()}
+    entries[TRANSFORMERS] = transformers_entry(load(CHAT_MODEL, "cpu", dtype="float32"))
+    report: Settings = {"model": CHAT_MODEL, "dtype": "int8", "prompts": len(prompts), "max_new_tokens": NEW_TOKENS}
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        try:
+            peers, report["llama_cpp"] = llama_cpp_entries(model, Path(folder), tuning_prompts(model), TUNING)
+            entries |= peers
+        except ImportError as error:
+            report["absent"] = f"{LLAMA_CPP}: {error.name} is not installed; pip install '.[peers]' builds it"
+        race(entries, tuning_prompts(model)[:1], warm_up=0, max_new_tokens=8)
+        for name, temperature in (("greedy", 0.0), ("sampled", 0.7)):
+            results = race(entries, prompts, warm_up=0, max_new_tokens=NEW_TOKENS, temperature=temperature)
+            report[name] = summary(results, kinds)
+            for label, outputs in results.items() if not temperature else ():
+                pairs = zip(outputs, results[PLAIN], strict=True)
+                report[name]["rows"][label]["same_as_ar"] = sum(out.tokens == plain.tokens for out, plain in pairs)
+    return report

@@ -1,6 +1,5 @@
 """What the int8 path costs and what it changes, on published models, beside llama.cpp's Q8_0."""
 
-import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,18 +17,11 @@ from ..measure.intervals import ratio_interval
 from ..measure.race import median_seconds
 from ..model import Model
 from ..model.loading import load
-from ..records.public import PublicFile
-from .calls import describe_build
 from .contest import LLAMA_CPP
-from .llama_cpp import llama_cpp_build, open_llama, quantized_files
+from .llama_cpp import describe_build, llama_cpp_build, open_llama, quantized_files
+from .public_prompts import mt_bench
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-MT_BENCH = PublicFile(
-    "lm-sys/FastChat",
-    "0e6d3e4beaab66f4d3f93db72541a4abab8af28d",
-    "fastchat/llm_judge/data/mt_bench/question.jsonl",
-    "119565adbab82227089cefdb44c8d7e2cf04dc0a0ec233634c82e7d4e2a944f7",
-)
 WIDTHS = (1, 4, 8, 16, 32)
 CACHED = 48
 NEW_TOKENS = 64
@@ -93,9 +85,11 @@ def load_seconds(name: str) -> float:
 
 
 def bench_int8(device: str | None, count: int | None = None) -> dict[str, Any]:
-    questions = [json.loads(line)["turns"][0] for line in MT_BENCH.read().splitlines()]
-    prompts = questions[:: max(1, len(questions) // (count or 40))][:count]
+    from ..transformer.fast.int8.kernels import signed_weights_saturate  # ONNX Runtime is an extra
+
+    prompts = mt_bench(count or 40)
     report: Settings = {"prompts": len(prompts), "widths": WIDTHS, "cached": CACHED, "models": {}}
+    report["lacks_vnni"] = signed_weights_saturate()
     try:
         report["llama_cpp"] = llama_cpp_build()
     except ImportError as error:
@@ -135,11 +129,12 @@ def describe_int8(report: Settings) -> str:
         for label, seconds in found["seconds"].items()
     ]
     peer = describe_build(report["llama_cpp"]) if "llama_cpp" in report else f"Left out: {report['absent']}"
+    units = " This processor has no VNNI, so our products take their slower path." if report["lacks_vnni"] else ""
     return "\n\n".join(
         [
             f"On greedy answers to {report['prompts']} of MT-Bench's questions:",
             markdown_table(quality),
-            f"One pass after {report['cached']} cached tokens, with the logits of all its tokens. {peer}.",
+            f"One pass after {report['cached']} cached tokens, with the logits of all its tokens. {peer}.{units}",
             markdown_table(costs),
         ]
     )

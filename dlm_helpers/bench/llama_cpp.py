@@ -3,6 +3,8 @@
 import ctypes
 import re
 import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,19 @@ import torch
 from einops import rearrange
 
 from ..common.devices import processor_flags
+from ..decoding.base import Settings
 from ..decoding.record import Draft
+from ..measure.lineup import fastest
+from ..measure.race import Entry
 from ..model import Model
 from ..model.generation import Generation
 from ..pretrained.export import published_weights
 from ..transformer import llama_config
+from .contest import LLAMA_CPP
 
 QUANTIZATIONS = ("Q8_0", "Q4_0")
-CONTEXT = 512
+LOOKUP_LENGTHS = (1, 2, 4, 10)
+CONTEXT = 1024
 INSTRUCTION_SETS = {  # Linux's name for each that speeds llama.cpp, and llama.cpp's own
     "avx": "AVX",
     "avx2": "AVX2",
@@ -122,7 +129,7 @@ def open_llama(path: Path, flash_attention: bool, lookup: int = 0, all_logits: b
 
 
 class LlamaCppEntry:
-    """A greedy entry for a race. It keeps the template's opening cached, as our int8 path does, and nothing more."""
+    """An entry for a race. It keeps the template's opening cached, as our int8 path does, and nothing more."""
 
     def __init__(self, twin: Model, path: Path, flash_attention: bool = False, lookup: int = 0) -> None:
         self.twin = twin
@@ -135,14 +142,16 @@ class LlamaCppEntry:
         self.passes += 1
         self.run_pass(tokens)
 
-    def __call__(self, prompt: Any, max_new_tokens: int, seed: int = 0) -> Generation:
+    def __call__(self, prompt: Any, max_new_tokens: int, seed: int = 0, temperature: float = 0.0) -> Generation:
         tokenizer = self.twin.tokenizer
         self.llama.n_tokens = min(self.llama.n_tokens, len(tokenizer.opening))
         self.passes = 0
         tokens: list[int] = []
         drafts: list[Draft] = []
+        self.llama.set_seed(seed)
+        sampling = {"temp": temperature, "top_k": 0, "top_p": 1.0, "min_p": 0.0} if temperature else {"temp": 0.0}
         began = time.perf_counter()
-        for token in self.llama.generate(self.twin.encode_prompt(prompt), temp=0.0):
+        for token in self.llama.generate(self.twin.encode_prompt(prompt), **sampling):
             if not (ended := token == tokenizer.end_id or token in tokenizer.other_ends):
                 tokens.append(token)
             drafts[self.passes - 1 :] = [Draft(len(tokens), (), time.perf_counter() - began)]
@@ -151,3 +160,31 @@ class LlamaCppEntry:
         text = tokenizer.decode(tokens)
         seconds = drafts[-1].seconds
         return Generation(text, tokens, self.passes, seconds, "stop" if ended else "length", drafts, tokenizer)
+
+
+def llama_cpp_entries(
+    twin: Model, folder: Path, prompts: Sequence[str], options: Settings
+) -> tuple[dict[str, Entry], Settings]:
+    """Each quantization with and without prompt lookup, and a record of the build and of what tuning chose."""
+    record = llama_cpp_build()
+    entries = dict[str, Entry]()
+    for kind, path in quantized_files(twin, folder).items():
+        entry = partial(LlamaCppEntry, twin, path)
+        plain = fastest([{"flash_attention": flash} for flash in (False, True)], entry, prompts, 1, options)
+        drafting = fastest([plain | {"lookup": length} for length in LOOKUP_LENGTHS], entry, prompts, 1, options)
+        entries[f"{LLAMA_CPP} {kind}"] = entry(**plain)
+        entries[f"{LLAMA_CPP} {kind} + prompt lookup"] = entry(**drafting)
+        record[kind] = drafting
+    return entries, record
+
+
+def describe_build(build: Settings) -> str:
+    return f"llama-cpp-python {build['version']}, built with {', '.join(build['instruction_sets'])}"
+
+
+def describe_llama_cpp(record: Settings) -> str:
+    notes = [f"{describe_build(record)}."]
+    for kind in QUANTIZATIONS:
+        flash = "with" if record[kind]["flash_attention"] else "without"
+        notes.append(f"{kind}: {flash} flash attention, lookups of {record[kind]['lookup']}.")
+    return " ".join(notes)

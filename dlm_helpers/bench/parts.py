@@ -10,6 +10,7 @@ from .calls import bench_calls, describe_calls
 from .corpus import bench_corpus
 from .costs import bench_costs
 from .drafting import bench_pretrained
+from .editing import bench_editing, describe_editing
 from .int8 import bench_int8, describe_int8
 from .likelihood import bench_likelihood, bench_training
 from .limits import bench_limits, describe_limits
@@ -18,6 +19,7 @@ from .objectives import bench_objectives
 from .overhead import bench_overhead
 from .races import RACES, bench_race
 from .scaling import bench_scaling
+from .schemas import bench_schemas, describe_schemas
 from .startup import bench_startup
 from .tables import (
     describe_corpus,
@@ -35,7 +37,7 @@ from .tables import (
 
 
 class Part(NamedTuple):
-    measure: Callable[..., dict[str, Any]]  # of a device, and of whichever of `modes`, `count` and `file` it takes
+    measure: Callable[..., dict[str, Any]]  # of a device, and perhaps of `modes`, `count`, `file` or `folder`
     describe: Callable[[dict[str, Any]], str]
     usual: bool = True  # or else it must be asked for, since it downloads, trains or takes long
 
@@ -55,6 +57,8 @@ PARTS = {
     "calls": Part(bench_calls, describe_calls, usual=False),
     "int8": Part(bench_int8, describe_int8, usual=False),
     "pretrained": Part(bench_pretrained, describe_pretrained, usual=False),
+    "schemas": Part(bench_schemas, describe_schemas, usual=False),
+    "editing": Part(bench_editing, describe_editing, usual=False),
     "corpus": Part(bench_corpus, describe_corpus, usual=False),
     "limits": Part(bench_limits, describe_limits, usual=False),
     "objectives": Part(partial(bench_objectives, folder=Path("runs", "objectives")), describe_objectives, usual=False),

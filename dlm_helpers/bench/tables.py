@@ -4,6 +4,7 @@ from typing import Any
 
 from ..measure.cells import describe_row, markdown_table, with_range
 from ..training.recipes import RECIPES
+from .llama_cpp import describe_llama_cpp
 from .objectives import comparison
 
 
@@ -78,23 +79,28 @@ def describe_scaling(report: dict[str, Any]) -> str:
     )
 
 
-def describe_pretrained(report: dict[str, Any]) -> str:
-    def cells(row: dict[str, Any]) -> dict[str, str]:
-        found = {"Speed over AR": with_range(row["speedup"], ".2f", "x"), "Tokens/s": f"{row['tokens_per_second']:.1f}"}
-        found["Tokens/pass"] = with_range(row["by_kind"]["all"], ".2f")
-        found |= {f"On {kind}": f"{each[0]:.2f}" for kind, each in row["by_kind"].items() if kind != "all"}
-        return found | ({"Same text as transformers": str(row["identical"])} if "identical" in row else {})
+def drafting_cells(row: dict[str, Any]) -> dict[str, str]:
+    """An earlier result file has no rates by kind, and compares its text with that of `transformers`."""
+    found = {"Speed over AR": with_range(row["speedup"], ".2f", "x"), "Tokens/s": f"{row['tokens_per_second']:.1f}"}
+    found["Tokens/pass"] = with_range(row["by_kind"]["all"], ".2f")
+    for kind, each in row["by_kind"].items():
+        if kind != "all":
+            found[f"On {kind}"] = f"{each[0]:.2f}" + (f", {row['rates'][kind]:.0f}/s" if "rates" in row else "")
+    titles = {"identical": "Same text as transformers", "same_as_ar": "Same text as AR"}
+    return found | {title: str(row[key]) for key, title in titles.items() if key in row}
 
-    parts = [
-        f"`{report['model']}` in fp32: {report['prompts']} held-out prompts, up to {report['max_new_tokens']} tokens."
-    ]
+
+def describe_pretrained(report: dict[str, Any]) -> str:
+    what = f"`{report['model']}` in {report.get('dtype', 'fp32')}"
+    parts = [f"{what}: {report['prompts']} held-out prompts, up to {report['max_new_tokens']} tokens."]
+    parts[0] += f" {describe_llama_cpp(report['llama_cpp'])}" if "dtype" in report and "llama_cpp" in report else ""
     parts[0] += f" Left out: {report['absent']}." if "absent" in report else ""
     for name, title in (("greedy", "Greedy"), ("sampled", "At temperature 0.7")):
+        rows = report[name]["rows"]
         parts.append(f"{title}, where {report[name]['repeated']:.0%} of an answer's 4-grams are repeats:")
-        parts.append(markdown_table([{"Decoder": label, **cells(row)} for label, row in report[name]["rows"].items()]))
-    parts.append(
-        f"With drafts of any length, greedy prompt lookup would get {report['lookup_ceiling']:.2f} tokens a pass."
-    )
+        parts.append(markdown_table([{"Decoder": label, **drafting_cells(row)} for label, row in rows.items()]))
+    if ceiling := report.get("lookup_ceiling"):
+        parts.append(f"With drafts of any length, greedy prompt lookup would get {ceiling:.2f} tokens a pass.")
     return "\n\n".join(parts)
 
 

@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from . import bench, notebooks, train
+from . import bench, chat, notebooks, train
 
 RESUMABLE = (train.train_command, train.drafter_command)
 
@@ -15,7 +15,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog="dlm", description="Diffusion language models to learn from, test and borrow."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (notebooks, train, bench):
+    for module in (notebooks, chat, train, bench):
         module.add_commands(commands)
     return parser
 

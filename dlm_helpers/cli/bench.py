@@ -52,6 +52,8 @@ def bench_command(args: argparse.Namespace) -> int:
         raise ValueError(f"there is no benchmark {unknown[0]!r}; there are: {', '.join(offered)}")
     if args.prompts is not None and args.prompts < ROUNDS:
         raise ValueError(f"--prompts must be at least {ROUNDS}, one for each round, not {args.prompts}")
+    if ("schemas" in args.parts) != bool(args.schemas):
+        raise ValueError("the schemas benchmark and --schemas DIR go together")
     names = args.parts or [name for name, part in PARTS.items() if part.usual]
     if args.train_on:
         SplitData(Data(Path(args.train_on)), 0.1)  # a bad file should fail now, not after the other parts
@@ -63,8 +65,9 @@ def bench_command(args: argparse.Namespace) -> int:
     write_results(out, results := open_results(out, machine))  # an unwritable place should fail now too
     print(describe_hardware(machine), flush=True)
     modes = ("eager",) if args.eager else ("eager", "compiled")
+    options = {"modes": modes, "count": args.prompts, "file": args.train_on, "folder": args.schemas}
     for name in names:
-        results["parts"][name] = PARTS[name].run(args.device, modes=modes, count=args.prompts, file=args.train_on)
+        results["parts"][name] = PARTS[name].run(args.device, **options)
         write_results(out, results)
         print(f"\n{describe_part(name, results['parts'][name])}", flush=True)
     print(f"\nSaved in {out}")
@@ -74,8 +77,9 @@ def bench_command(args: argparse.Namespace) -> int:
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "bench", bench_command, "measure speed and quality against the AR twins")
     parts_help = (
-        f"any of {', '.join(name for name, part in PARTS.items() if part.usual)} (default: all these); calls, int8 or "
-        "pretrained, which download models; limits or corpus, for large inputs; or objectives, which trains 22 models"
+        f"any of {', '.join(name for name, part in PARTS.items() if part.usual)} (default: all these); calls, int8, "
+        "pretrained, schemas or editing, which download models; limits or corpus, for large inputs; or objectives, "
+        "which trains 22 models"
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=parts_help)
     parser.add_argument(
@@ -83,6 +87,7 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("--prompts", type=int, metavar="N", help="in each race (default: 40 to 700)")
     parser.add_argument("--train-on", metavar="FILE", help="train an AR model on FILE for two minutes, and score it")
+    parser.add_argument("--schemas", type=expanded, metavar="DIR", help="a folder of JSON Schemas, for that part")
     out_help = "a .json file to add to, or a folder for one named after the hardware (default: a new one under runs/)"
     parser.add_argument("--out", type=expanded, metavar="PATH", help=out_help)
     add_device_flag(parser)

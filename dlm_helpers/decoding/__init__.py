@@ -2,6 +2,7 @@
 
 from .adapt import as_denoiser
 from .base import Ability, Decoder
+from .branching import DraftTree, PromptLookup
 from .causal import Autoregressive, NgramDrafting, Speculative
 from .constraints import Constraint
 from .denoising import Diffusion
@@ -32,10 +33,12 @@ __all__ = [
     "Constraint",
     "Decoder",
     "Diffusion",
+    "DraftTree",
     "Drafted",
     "Editing",
     "NgramDrafting",
     "Overlapped",
+    "PromptLookup",
     "Remasking",
     "Rule",
     "Sampler",

@@ -54,6 +54,8 @@ class Decoder:
     revises: ClassVar[bool] = True  # whether it can start from a draft
     keeps_constraints: ClassVar[bool] = False
     keeps_first_tokens: ClassVar[bool] = False  # whether it heeds `Row.first_tokens`, as `feed` and the readers do
+    keeps_controls: ClassVar[bool] = False  # whether it heeds a row's grammar, penalty and logprobs, as `feed` does
+    takes_predictions: ClassVar[bool] = False  # whether it drafts from `Row.prediction`
     slides: ClassVar[bool] = False  # whether its text may be longer than the context
 
     def passes(self, model: Any, rows: list[Row], sampler: Sampler) -> Iterator[None]:
@@ -88,6 +90,8 @@ class Lossless(Decoder):
 
     needs = frozenset({Ability.NEXT_TOKEN})
     lossless = True
+    keeps_constraints = True
+    keeps_controls = True
     keeps_first_tokens = True
     revises = False
 

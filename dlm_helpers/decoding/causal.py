@@ -8,7 +8,6 @@ from .checks import require_count
 from .drafted import Drafted
 from .loop import feed, open_rows, open_session, require_mask
 from .ngrams import NgramDrafter, NgramTable
-from .proposals import propose
 from .protocols import CachedModel
 from .record import Row
 from .sampling import Sampler
@@ -19,15 +18,11 @@ from .verify import verify_greedy, verify_sampled
 class Autoregressive(Lossless):
     """One token a pass, with a KV cache."""
 
-    keeps_constraints = True
-
     def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         session = open_session(model, rows)
         nothing = [list[int]() for _ in rows]
-        masks = [[require_mask(sampler)] for _ in rows] if any(row.constraint for row in rows) else None
         while active := open_rows(rows):
-            logits = feed(session, rows, nothing)
-            tokens = propose(logits, rows, masks, sampler).draw() if masks else sampler.sample(logits).tolist()
+            tokens = sampler.sample(feed(session, rows, nothing)).tolist()
             for b, row in active:
                 row.advance(tokens[b])
             yield
@@ -44,6 +39,7 @@ class NgramDrafting(Lossless):
     longest_context: int = 6
     shortest_own: int = 1  # a match in the text itself needs this many tokens to be used
     table: NgramTable | None = field(default=None, repr=False, compare=False)
+    takes_predictions = True
 
     def __post_init__(self) -> None:
         require_count("draft_length", self.draft_length, largest=LONGEST_BLOCK)
@@ -68,7 +64,7 @@ class NgramDrafting(Lossless):
         while active := open_rows(rows):
             drafts = [list[int]() for _ in rows]
             for b, row in active:
-                drafts[b] = drafters[b].draft(row.prompt + row.tokens, self.draft_length)
+                drafts[b] = drafters[b].draft([*row.prompt, *row.prediction, *row.tokens], self.draft_length)
             length = max(map(len, drafts))
             drafts = [draft + [0] * (length - len(draft)) for draft in drafts]
             kept = verify_greedy(drafts, sampler.sample(feed(session, rows, drafts, keep=length + 1)).tolist())

@@ -127,3 +127,23 @@ class Constraint:
         tokens, weights = self.choose(log_p, state, spare, sampler)
         weights = (weights[: len(own)] - weights[: len(own)].amax(-1, keepdim=True)) * (sampler.temperature or 1)
         return tokens, torch.nn.functional.pad(weights, (0, logits.shape[1] - V), value=-torch.inf).to(logits)
+
+
+class WithinBudget:
+    """A constraint as a `Grammar`. It allows only tokens after which a match can be finished within the budget."""
+
+    def __init__(self, constraint: Constraint, budget: int) -> None:
+        self.constraint = constraint
+        self.budget = budget
+
+    def allowed(self, answer: Sequence[int]) -> Tensor | None:
+        moves = self.constraint.moves
+        if max(answer, default=0) >= moves.shape[1]:
+            return None
+        still_needed = self.constraint.distance[moves[self.constraint.state_after(answer)]]
+        allowed = still_needed < self.budget - len(answer)
+        return allowed if allowed.any() else None
+
+    def forced(self, answer: Sequence[int]) -> int | None:
+        allowed = self.allowed(answer)
+        return int(allowed.nonzero()) if allowed is not None and allowed.sum() == 1 else None

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .base import Decoder, as_decoder
 from .checks import require_count
-from .constraints import Constraint
+from .constraints import Constraint, WithinBudget
+from .controls import is_steered, restrict_first, steer_draft
 from .protocols import CachedModel, Denoiser, DraftingModel, Scorer, Session
 from .record import Row
 from .sampling import Sampler
@@ -37,22 +38,16 @@ def open_session(model: CachedModel, rows: list[Row], overrun: int = 0, exact: b
     return model.open(len(rows), max(len(row.prompt) + row.budget for row in rows) + overrun)
 
 
-def restrict_first(logits: Tensor, row: Row) -> None:
-    """In place, on the logits (V,) of a row's first new token."""
-    allowed = torch.tensor(row.first_tokens, device=logits.device)
-    logits.copy_(torch.full_like(logits, -torch.inf).index_copy(0, allowed, logits[allowed]))
-
-
 def feed(session: Session, rows: list[Row], extra: list[list[int]], noisy: int = 0, keep: int = 1) -> Tensor:
-    """One pass over each open row's uncached tokens, followed by its `extra` ones."""
+    """One pass over each open row's uncached tokens, followed by its `extra` ones. Causal logits come steered."""
     tokens = [[] if row.finish_reason else row.uncached() + more for row, more in zip(rows, extra, strict=True)]
     logits = session(tokens, [row.cached for row in rows], noisy, keep)
     for b, row in enumerate(rows):
-        if row.first_tokens and not row.tokens and not row.finish_reason:
+        if is_steered(row) and not row.finish_reason:
             written = len(extra[b])
-            if written < keep and noisy <= written:  # the prompt's last token predicts it
-                restrict_first(logits[b, -written - 1], row)
-            if 0 < written == noisy <= keep:  # and so does the first mask
+            if noisy <= written < keep:
+                steer_draft(logits[b, keep - written - 1 : keep - noisy], row, extra[b][: written - noisy])
+            if row.first_tokens and not row.tokens and 0 < written == noisy <= keep:  # a mask predicts it too
                 restrict_first(logits[b, -written], row)
     return logits
 
@@ -89,12 +84,14 @@ def constrain(rows: list[Row], decoder: Decoder, constraint: Constraint | None) 
     if constraint is not None:
         if not decoder.keeps_constraints:
             raise ValueError(
-                f"{type(decoder).__name__} cannot keep to a regex or schema; use the 'diffusion', 'editing' or "
-                "'autoregressive' decoder"
+                f"{type(decoder).__name__} cannot keep to a regex or schema; use 'diffusion', 'editing', or a decoder "
+                "that writes the AR mode's text"
             )
         for row in rows:
             constraint.require_room(row.budget)
             row.constraint = constraint
+            if decoder.keeps_controls:
+                row.grammar = WithinBudget(constraint, row.budget)
     return rows
 
 

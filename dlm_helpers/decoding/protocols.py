@@ -2,8 +2,11 @@
 
 A block-causal model also has a `block_size`: each token sees its whole block, and blocks are counted from position 0.
 One that was trained under full attention says so with `full_attention`, and then no decoder trusts its cache.
+One that says `reads_trees` has sessions that also take `parents=`: for each row, those of the tree that its tokens end
+in. Each of these sees only its ancestors, and is cached in the slot of its place in the pass.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -30,6 +33,12 @@ class CachedModel(Protocol):
 class DraftingSession(Session, Protocol):
     def propose(self, row: int, text: list[int]) -> tuple[list[int], list[float]]:
         """Tokens to follow `text`, and the chance of each. The last pass read `text` up to its last token."""
+
+    def remember(self, row: int, start: int, columns: list[int]) -> None:
+        """Of the tokens that the last pass read, these are the row's text from position `start` on."""
+
+    def marginals(self, row: int, text: list[int], count: int) -> list[dict[int, float]]:
+        """For each position after `text`, its `count` likeliest tokens. All but its last token is remembered."""
 
 
 class DraftingModel(CachedModel, Protocol):
@@ -58,3 +67,13 @@ class Scorer(Protocol):
 
     def log_scores(self, xt: Tensor, t: float) -> Tensor:
         """xt (B, L) -> (B, L, V): how much likelier xt would be with this token here, as a logarithm."""
+
+
+class Grammar(Protocol):
+    """What may come next in one row's answer, for decoding from left to right."""
+
+    def allowed(self, answer: Sequence[int]) -> Tensor | None:
+        """(V,) booleans, or None if `answer` has already left the grammar. Ids past V are not allowed."""
+
+    def forced(self, answer: Sequence[int]) -> int | None:
+        """The next token, if it is the only one allowed."""

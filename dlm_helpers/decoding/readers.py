@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .loop import feed, open_session, restrict_first
+from .controls import restrict_first
+from .loop import feed, open_session
 from .protocols import CachedModel, Denoiser
 from .record import Row
 

@@ -1,11 +1,14 @@
 """The record that every decoder writes, and that every plot, animation and benchmark reads."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from torch import Tensor
+
 from .constraints import Constraint
+from .protocols import Grammar
 
 FinishReason = Literal["stop", "length"]
 
@@ -38,6 +41,13 @@ class Row:
     other_ends: frozenset[int] = frozenset()  # ids that end the text as `end_id` does
     first_tokens: Sequence[int] = field(default=(), repr=False)  # if any, the first new token must be one of these
     continues_text: bool = True  # or else it begins an answer
+    holds_stop: Callable[[list[int]], bool] | None = None  # whether the text of these new tokens has a stop string
+    # For a decoder that `keeps_controls`:
+    grammar: Grammar | None = None
+    repetition_penalty: float = 1.0
+    prediction: Sequence[int] = field(default=(), repr=False)  # what the answer will mostly repeat
+    logprobs: list[float] | None = None  # of `tokens`, if they are wanted
+    logits: Tensor | None = field(default=None, repr=False)  # the model's own, for what the latest pass may settle
 
     @property
     def room(self) -> int:
@@ -57,19 +67,45 @@ class Row:
         past_prompt = self.cached - len(self.prompt)
         return self.tokens[past_prompt:] if past_prompt >= 0 else self.prompt[self.cached :] + self.tokens
 
+    def is_end(self, token: int | None) -> bool:
+        return token is not None and (token == self.end_id or token in self.other_ends)
+
+    def settle(self, final: Sequence[int]) -> None:
+        """Up to an end token, a stop string or the budget, whichever comes first."""
+        before = len(self.tokens)
+        for token in final[: self.room]:
+            if token == self.end_id or token in self.other_ends:
+                self.finish_reason = "stop"
+                break
+            self.tokens.append(token)
+        if self.holds_stop and self.holds_stop(self.tokens):
+            counts = range(before + 1, len(self.tokens) + 1)
+            del self.tokens[next(count for count in counts if self.holds_stop(self.tokens[:count])) :]
+            self.finish_reason = "stop"
+        if self.room == 0:
+            self.finish_reason = self.finish_reason or "length"
+
+    def follow(self, grammar: Grammar) -> None:
+        """What the grammar forces needs no pass, unless its log-probability is wanted."""
+        while self.finish_reason != "stop" and (token := grammar.forced(self.tokens)) is not None:
+            if self.is_end(token):
+                self.finish_reason = "stop"
+            elif self.room and self.logprobs is None:
+                self.settle([token])
+            else:
+                break
+
     def advance(
         self, final: Sequence[int], pending: Sequence[int] = (), cached: int = 0, unverified: bool = False
     ) -> None:
         """Record a pass that read all of `uncached()`, and settled `final`, of which it read the first `cached` too."""
         self.cached = len(self.prompt) + len(self.tokens) + cached
-        final = final[: self.room]
-        for at, token in enumerate(final):
-            if token == self.end_id or token in self.other_ends:
-                final = final[:at]
-                self.finish_reason = "stop"
-                break
-        self.tokens += final
-        if self.room == 0:
-            self.finish_reason = self.finish_reason or "length"
+        self.settle(final)
+        if self.logprobs is not None and self.logits is not None:
+            new = self.tokens[len(self.logprobs) :]
+            self.logprobs += self.logits[: len(new)].float().log_softmax(-1)[range(len(new)), new].tolist()
+            self.logits = None
+        if self.grammar:
+            self.follow(self.grammar)
         pending = () if self.finish_reason else tuple(pending[: self.room])
         self.drafts.append(Draft(len(self.tokens), pending, time.perf_counter() - self.began, unverified))

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checks import is_number
+from .checks import is_number, require_count
 
 CUT = 1e4  # nats
 
 
 class Sampler:
-    """Temperature, top-p and a private generator. A seed of None is fresh each time.
+    """Temperature, top-k, top-p and a private generator. A seed of None is fresh each time.
 
     The mask is never drawn, nor is an id from `vocab_size` on.
     """
@@ -24,6 +24,7 @@ class Sampler:
         seed: int | None = None,
         mask_id: int | None = None,
         vocab_size: int | None = None,
+        top_k: int | None = None,
     ) -> None:
         if not is_number(temperature) or not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be zero or a positive number, not {temperature!r}")
@@ -31,11 +32,14 @@ class Sampler:
             raise ValueError(f"top_p must be above 0 and at most 1, not {top_p!r}")
         if seed is not None and (not hasattr(seed, "__index__") or not 0 <= seed < 2**63):
             raise ValueError(f"seed must be None or a whole number from 0 to 2**63 - 1, not {seed!r}")
+        if top_k is not None:
+            require_count("top_k", top_k, smallest=0)
+        self.top_k = int(top_k or 0)  # 0 keeps every token
         self.temperature = float(temperature)
         self.top_p = float(top_p)
         self.mask_id = mask_id
         self.vocab_size = vocab_size
-        self.greedy = temperature == 0
+        self.greedy = temperature == 0 or top_k == 1
         self.generator = torch.Generator()
         self.generator.manual_seed(self.generator.seed() if seed is None else int(seed))
 
@@ -52,6 +56,8 @@ class Sampler:
         logits = (logits.cpu() if logits.is_mps else logits).double()  # MPS has no fp64
         if self.greedy:
             return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
+        if 0 < self.top_k < logits.shape[-1]:
+            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[..., -1:], -torch.inf)
         p = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
         if self.top_p < 1:
             ranked, order = p.sort(descending=True, stable=True)
@@ -60,10 +66,11 @@ class Sampler:
         return p
 
     def log_weights(self, logits: Tensor) -> Tensor:
-        """Finite log-probabilities, since a constraint may need any token. What top-p cuts is a last resort."""
+        """Finite log-probabilities, since a constraint may need any token. What is cut is a last resort."""
         logits = logits.double().clamp_min(-CUT)
         log_p = (logits / (self.temperature or 1)).log_softmax(-1)
-        return log_p if self.greedy or self.top_p == 1 else log_p - CUT * (self.probabilities(logits) == 0)
+        cuts = not self.greedy and (self.top_p < 1 or self.top_k)
+        return log_p - CUT * (self.probabilities(logits) == 0) if cuts else log_p
 
     def uniform(self, like: Tensor) -> Tensor:
         return torch.rand(like.shape, generator=self.generator, dtype=torch.float64).to(like.device)
@@ -77,12 +84,15 @@ class Sampler:
             return self.uniform(torch.empty(rows, length))
         return torch.rand(length, generator=torch.Generator().manual_seed(label), dtype=torch.float64).repeat(rows, 1)
 
-    def draw(self, weights: Tensor) -> Tensor:
-        """weights (..., V), in fp64 and of any positive total -> tokens (...)."""
+    def draw(self, weights: Tensor, uniform: float | None = None) -> Tensor:
+        """weights (..., V), in fp64 and of any positive total -> tokens (...). A given `uniform` decides the draw."""
         cumulative = weights.cumsum(-1)
         total = cumulative[..., -1:]
-        return torch.searchsorted(cumulative, (1 - self.uniform(total)) * total).squeeze(-1)
+        share = 1 - (self.uniform(total) if uniform is None else uniform)
+        return torch.searchsorted(cumulative, share * total).squeeze(-1)
 
-    def sample(self, logits: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, uniform: float | None = None) -> Tensor:
         """logits (..., V) -> tokens (...)."""
-        return self.without_mask(logits).max(-1).indices if self.greedy else self.draw(self.probabilities(logits))
+        if self.greedy:
+            return self.without_mask(logits).max(-1).indices
+        return self.draw(self.probabilities(logits), uniform)

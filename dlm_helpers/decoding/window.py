@@ -36,6 +36,11 @@ class SlidingWindow(Decoder):
     def keeps_first_tokens(self) -> bool:  # type: ignore[override]
         return as_decoder(self.decoder).keeps_first_tokens
 
+    @property
+    def keeps_controls(self) -> bool:  # type: ignore[override]
+        """But for a grammar. The penalty is for the text in the window."""
+        return as_decoder(self.decoder).keeps_controls
+
     def fitted_to(self, traits: Traits) -> Decoder:
         return replace(self, decoder=as_decoder(self.decoder).fitted_to(traits))
 
@@ -48,7 +53,13 @@ class SlidingWindow(Decoder):
             text = text[:1] + text[1 + excess :]
         budget = min(row.room, context - len(text))
         return Row(
-            text, budget, row.end_id, other_ends=row.other_ends, first_tokens=() if row.tokens else row.first_tokens
+            text,
+            budget,
+            row.end_id,
+            other_ends=row.other_ends,
+            first_tokens=() if row.tokens else row.first_tokens,
+            repetition_penalty=row.repetition_penalty,
+            logprobs=None if row.logprobs is None else [],
         )
 
     def passes(self, model: Any, rows: list[Row], sampler: Sampler) -> Iterator[None]:
@@ -62,5 +73,8 @@ class SlidingWindow(Decoder):
                         end = [row.end_id] if window.finish_reason == "stop" and row.end_id is not None else []
                         draft = window.drafts[-1]
                         row.advance(window.tokens[settled:] + end, draft.pending, unverified=draft.unverified)
+                        if row.logprobs is not None and window.logprobs:
+                            row.logprobs += window.logprobs[settled:][: len(row.tokens) - len(row.logprobs)]
+                        window.finish_reason = window.finish_reason or row.finish_reason
                         seen[b] = window.passes, len(window.tokens)
                 yield

@@ -15,6 +15,7 @@ from ..transformer import TransformerConfig
 from ..transformer.attention import Attention
 from ..transformer.backbone import Layer
 from ..transformer.cache import LayerCache
+from ..transformer.kernels import linear
 from ..transformer.positions import Encoding
 from .lookup import LONGEST_MATCH
 
@@ -82,12 +83,12 @@ class Drafter(nn.Module):
     def context(self, states: Tensor, following: Tensor) -> Tensor:
         """The target's states (B, L, taps * D), each with the token (B, L) that came next -> (B, L, W)."""
         mean, deviation = self.state_moments
-        from_states = F.linear((states - mean) / deviation, self.from_states)
-        return (from_states + F.linear(self.embed(following), self.from_token)).float()
+        from_states = linear((states - mean) / deviation, self.from_states)
+        return (from_states + linear(self.embed(following), self.from_token)).float()
 
     def noisy_blocks(self, anchors: Tensor, guesses: Tensor, matched: Tensor) -> Tensor:
         """The context (B, N, W) before each block, the lookup's guesses (B, N, K) and matches (B, N) -> (B, NK, W)."""
-        guessed = F.linear(self.embed(guesses), self.from_guess)
+        guessed = linear(self.embed(guesses), self.from_guess)
         return (anchors[:, :, None] + self.slots[matched] + guessed).flatten(1, 2)
 
     def denoise(

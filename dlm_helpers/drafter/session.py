@@ -1,5 +1,6 @@
 """Running a frozen model and its drafter together."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -10,7 +11,10 @@ from torch import Tensor
 
 from ..transformer import Runner, Transformer
 from ..transformer.cache import LayerCache
+from ..transformer.fast.packed import can_pack, packed
+from ..transformer.kernels import linear
 from ..transformer.positions import encoding_table
+from ..transformer.session import Rows
 from .lookup import Lookup
 from .network import Drafter
 
@@ -41,8 +45,8 @@ class TappedSession:
         self.session = Runner(cast(Transformer, self.tapped)).open(rows, length)
         self.states = dict[int, Tensor]()
 
-    def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
-        logits = self.session(tokens, starts, noisy, keep)
+    def __call__(self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, **tree: Rows) -> Tensor:
+        logits = self.session(tokens, starts, noisy, keep, **tree)
         rows = zip(getattr(self.session, "kept", [0]), self.tapped.states, strict=True)
         self.states = {b: states[len(states) - len(tokens[b]) :] for b, states in rows}
         return logits
@@ -58,34 +62,58 @@ class RowDrafter:
         self.cached = 0
         shape = drafter.config.shape
         slots = -(-(length + drafter.config.block_size + 1) // 256) * 256
-        buffers = head.new_empty(shape.layers, 2, 1, shape.heads, slots, shape.head_width)
+        buffers = drafter.bias.new_empty(shape.layers, 2, 1, shape.heads, slots, shape.head_width)
         self.caches = [LayerCache(keys, values) for keys, values in buffers]
+        self.states = drafter.bias.new_empty(slots, drafter.from_states.shape[1])
         self.encodings = encoding_table(shape, slots, head.device)
 
-    def propose(self, text: list[int], states: Tensor) -> tuple[list[int], list[float]]:
-        """The block after `text`, and its chances. `states` begin at the first token that was not read before."""
-        drafter = self.drafter
-        K = self.drafter.config.block_size
-        start = self.cached
-        end = len(text) - 1
+    def remember(self, start: int, states: Tensor) -> None:
+        """The model's states (tokens, taps * D) from position `start` on."""
+        self.states[start : start + len(states)] = states
+
+    def read(self, text: list[int]) -> None:
+        """A text that does not extend the one before it is read afresh."""
+        if text[: len(self.lookup.text)] != self.lookup.text:
+            self.lookup = Lookup()
+            self.cached = 0
         for token in text[len(self.lookup.text) :]:
             self.lookup.read(token)
+
+    def denoise(self, text: list[int]) -> tuple[Tensor, list[int]]:
+        """For the block after `text`: chances (K, S + 1) of the shortlist and of the lookup's guess, and that guess."""
+        drafter = self.drafter
+        K = drafter.config.block_size
+        self.read(text)
+        end = len(text) - 1
+        start = min(self.cached, end - 1)
         tensor = partial(torch.tensor, device=self.head.device)
-        guesses = tensor([[self.lookup.guess(K)]])
-        matched = tensor([[self.lookup.matched]])
-        context = drafter.context(states[None, : end - start], tensor([text[start + 1 :]]))
+        guesses = self.lookup.guess(K)
+        context = drafter.context(self.states[None, start:end], tensor([text[start + 1 :]]))
+        noisy = drafter.noisy_blocks(context[:, -1:], tensor([[guesses]]), tensor([[self.lookup.matched]]))
         for cache in self.caches:
             cache.slots = start
         encoding = self.encodings[0][:, :, start : end + K], self.encodings[1][:, :, start : end + K]
-        block = drafter.denoise(
-            context, drafter.noisy_blocks(context[:, -1:], guesses, matched), encoding, "full", self.caches
-        )
+        block = drafter.denoise(context, noisy, encoding, "full", self.caches)
         self.cached = end
-        p = F.linear(block[0], self.head, drafter.bias).softmax(-1)
-        guess = guesses[0, 0]
-        of_guess = (p[:, -1] + (p[:, :-1] * (drafter.shortlist == guess[:, None])).sum(-1)) * (guess >= 0)
-        of_best, best = p[:, :-1].max(-1)
-        return guess.where(of_guess > of_best, drafter.shortlist[best]).tolist(), of_guess.maximum(of_best).tolist()
+        return linear(block[0], self.head, drafter.bias).softmax(-1), guesses
+
+    def marginals(self, text: list[int], count: int) -> list[dict[int, float]]:
+        """For each position of the block, the `count` likeliest tokens of the shortlist, and the lookup's guess."""
+        p, guesses = self.denoise(text)
+        shortlist = self.drafter.shortlist
+        chances, columns = p[:, :-1].topk(min(count, len(shortlist)))
+        of_guesses = p[:, -1] + (p[:, :-1] * (shortlist == shortlist.new_tensor(guesses)[:, None])).sum(-1)
+        listed = zip(shortlist[columns].tolist(), chances.tolist(), guesses, of_guesses.tolist(), strict=True)
+        return [
+            dict(zip(tokens, own, strict=True)) | ({guess: of_guess} if guess >= 0 else {})
+            for tokens, own, guess, of_guess in listed
+        ]
+
+    def propose(self, text: list[int], states: Tensor) -> tuple[list[int], list[float]]:
+        """The likeliest block after `text`, and its chances. `states` begin at the first token not read before."""
+        self.remember(self.cached, states[: len(text) - 1 - self.cached])
+        marginals = self.marginals(text, 1)
+        return [max(each, key=each.__getitem__) for each in marginals], [max(each.values()) for each in marginals]
 
 
 class DraftingSession:
@@ -95,11 +123,23 @@ class DraftingSession:
         self.session = session
         self.rows = rows
 
-    def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
-        return self.session(tokens, starts, noisy, keep)
+    def __call__(self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, **tree: Rows) -> Tensor:
+        return self.session(tokens, starts, noisy, keep, **tree)
 
     def propose(self, row: int, text: list[int]) -> tuple[list[int], list[float]]:
         return self.rows[row].propose(text, self.session.states[row])
+
+    def remember(self, row: int, start: int, columns: list[int]) -> None:
+        self.rows[row].remember(start, self.session.states[row][columns])
+
+    def marginals(self, row: int, text: list[int], count: int) -> list[dict[int, float]]:
+        return self.rows[row].marginals(text, count)
+
+
+def packed_drafter(drafter: Drafter) -> Drafter:
+    """A copy for decoding, whose few tokens a pass are multiplied sooner. It shares the model's embedding."""
+    matrices = {id(weight): packed(weight) for weight in drafter.parameters() if weight.ndim == 2}
+    return copy.deepcopy(drafter, matrices | {id(drafter.embedding): drafter.embedding})
 
 
 class WithDrafter:
@@ -107,10 +147,14 @@ class WithDrafter:
 
     def __init__(self, runner: Runner, network: Transformer, drafter: Drafter) -> None:
         self.context = runner.context
+        self.reads_trees = runner.reads_trees
         drafter.to(network.embedding.device).borrow(network.embedding, network.output_weight)
         self.open: Callable[..., Any] = runner.open
         self.drafter = drafter
         self.head = drafter.head()
+        if can_pack(self.head):
+            self.drafter = packed_drafter(drafter)
+            self.head = packed(self.head)
         eager = partial(TappedSession, runner.network, drafter.config.taps)
         self.open_tapped: Callable[..., Any] = runner.open if getattr(runner, "taps", None) else eager
 

@@ -18,6 +18,7 @@ DIFFUSION = "diffusion alone"
 SPECULATIVE = "speculative"
 OVERLAPPED = "speculative, overlapped"
 LABELS = {"autoregressive": OWN_AR, "ngram": OWN_NGRAM, "diffusion": DIFFUSION, "overlapped": OVERLAPPED}
+LABELS |= {"tree": "speculative, in a tree", "lookup": "its own AR mode + prompt lookup"}
 
 Chosen = Sequence[str | Decoder] | Mapping[str, str | Decoder]  # names or objects, perhaps by label
 Quality = Callable[[list[Generation]], float]  # of the answers to the tuning prompts; higher is better

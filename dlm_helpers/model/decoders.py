@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..decoding.base import Ability, Decoder, Traits, as_decoder
+from ..decoding.branching import DraftedTree, DraftTree, PromptLookup
 from ..decoding.causal import Autoregressive, NgramDrafting, Speculative
 from ..decoding.denoising import USUAL_BLOCK, Diffusion
 from ..decoding.drafted import Drafted
@@ -20,11 +21,13 @@ OPEN_DRAFT = 8  # where each word is a choice, a longer draft is only dearer
 DECODERS: dict[str, tuple[Decoder, ...]] = {  # a name means the first of its decoders that a model can use
     "speculative": (Drafted(), Speculative()),
     "overlapped": (Overlapped(),),
+    "tree": (DraftedTree(), DraftTree()),
     "tweedie": (TauLeaping(method="tweedie"),),
     "euler": (TauLeaping(method="euler"),),
     "diffusion": (Diffusion(), TauLeaping()),
     "autoregressive": (Autoregressive(),),
     "ngram": (NgramDrafting(),),
+    "lookup": (PromptLookup(),),
     "remasking": (Remasking(),),
     "editing": (Editing(),),
 }
@@ -63,7 +66,7 @@ class Decoders:
     def __init__(self, recipe: Recipe, traits: Traits) -> None:
         self.recipe = recipe
         self.traits = traits
-        self.first = "speculative" if Ability.DRAFTER in traits.abilities else recipe.method.decoder
+        self.first = "tree" if Ability.DRAFTER in traits.abilities else recipe.method.decoder
         self.default = "diffusion" if traits.settled and recipe.method.has_both_modes else self.first
 
     def can_use(self, decoder: Decoder) -> bool:
@@ -106,6 +109,16 @@ class Decoders:
         elif effort:
             decoder = decoder.with_settings(**decoder.effort_settings(effort_level(self.recipe, effort)))
         return self.fitted(decoder)
+
+    def left_to_right(self, given: Any, option: str) -> Any:
+        """The decoder to use in place of `given`, for an option that only the AR mode can heed."""
+        if Ability.NEXT_TOKEN not in self.traits.abilities:
+            raise ValueError(f"{option} needs an autoregressive mode, which objective={self.recipe.objective!r} lacks")
+        if given is not None:
+            return given
+        if option == "prediction":
+            return "tree" if Ability.DRAFTER in self.traits.abilities else "lookup"
+        return self.first if self.named(self.first).keeps_controls else "autoregressive"
 
     def choose(self, given: Any, effort: str | None = None, constrained: bool = False) -> Decoder:
         """From a name, an object or None. An effort or a constraint makes diffusion the default."""

@@ -1,6 +1,7 @@
 """What `Model.generate` returns."""
 
 import base64
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, takewhile
@@ -8,6 +9,9 @@ from typing import Any, ClassVar
 
 from ..decoding.record import Draft, FinishReason, Row
 from ..text import Tokenizer
+from ..text.json_schemas import is_pydantic
+
+CUT_SHORT = "the answer was cut short before it had the form that was asked for; raise max_new_tokens"
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,12 @@ class Generation:
     tokenizer: Tokenizer = field(repr=False, compare=False)
     opening_draft: Sequence[int] = field(default=(), repr=False, compare=False)  # what stood there before any pass
     spacing: Sequence[str] = field(default=(), repr=False, compare=False)  # drawn before each token, to shape a grid
+    logprobs: list[float] | None = field(default=None, repr=False, compare=False)  # of `tokens`
+    thinking: str = field(default="", repr=False)  # before an answer that has a form
+    cut_short: bool = field(default=False, repr=False)  # whether it lacks the form that was asked for
+    schema: Any = field(default=None, repr=False, compare=False)
+    calls: Sequence[dict[str, Any]] = field(default=(), repr=False)
+    prose: str = field(default="", repr=False)  # before the calls
     player: ClassVar[Callable[["Generation"], bytes]]  # makes a GIF. The package sets it, from `display`
 
     @classmethod
@@ -29,9 +39,32 @@ class Generation:
             raise ValueError("the decoder returned before this row was finished")
         text = as_written(tokenizer.decode_after(text_before(row), row.tokens), row)
         seconds = row.drafts[-1].seconds
-        return cls(
-            text, row.tokens, row.passes, seconds, row.finish_reason, row.drafts, tokenizer, row.opening_draft, spacing
-        )
+        drawing = (row.drafts, tokenizer, row.opening_draft, spacing)
+        return cls(text, row.tokens, row.passes, seconds, row.finish_reason, *drawing, row.logprobs)
+
+    @property
+    def parsed(self) -> Any:
+        """The JSON's value, or the Pydantic model's instance."""
+        if self.schema is None:
+            raise ValueError("only an answer to schema= is parsed")
+        if self.cut_short:
+            raise ValueError(CUT_SHORT)
+        return self.schema.model_validate_json(self.text) if is_pydantic(self.schema) else json.loads(self.text)
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Each has a `name` and `arguments`."""
+        if self.cut_short:
+            raise ValueError(CUT_SHORT)
+        return list(self.calls)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """To append to the conversation."""
+        if not self.tool_calls:
+            return {"role": "assistant", "content": self.text}
+        calls = [{"type": "function", "id": f"call{n:05}", "function": call} for n, call in enumerate(self.calls)]
+        return {"role": "assistant", "content": self.prose, "tool_calls": calls}
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         """In a notebook, play the denoising."""
@@ -48,12 +81,11 @@ def as_written(text: str, row: Row) -> str:
     return text.removeprefix(" ") if row.first_tokens else text
 
 
-def text_so_far(row: Row, tokenizer: Tokenizer) -> str:
-    return as_written(draft_text([*row.tokens, *row.drafts[-1].pending], tokenizer, before=text_before(row)), row)
-
-
 def draft_text(tokens: list[int], tokenizer: Tokenizer, mask: str = "░", before: Sequence[int] = ()) -> str:
-    """An unfinished text, with one `mask` character for each open position before its last revealed one."""
+    """An unfinished text, with one `mask` character for each open position before its last revealed one.
+
+    A character that is not whole yet is left out.
+    """
     ends = {tokenizer.end_id, *tokenizer.other_ends}
     tokens = list(takewhile(lambda token: token not in ends, tokens))
     while tokens and tokens[-1] == tokenizer.mask_id:
@@ -61,5 +93,6 @@ def draft_text(tokens: list[int], tokenizer: Tokenizer, mask: str = "░", befor
     parts: list[str] = []
     for masked, group in groupby(tokens, lambda token: token == tokenizer.mask_id):
         run = list(group)
-        parts.append(mask * len(run) if masked else tokenizer.decode_after(run if parts else before, run))
+        text = mask * len(run) if masked else tokenizer.decode_after(run if parts else before, run)
+        parts.append(text.replace("\ufffd", ""))
     return "".join(parts)

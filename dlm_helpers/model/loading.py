@@ -11,14 +11,22 @@ from ..common.hub import is_hub_name
 from ..common.shipped import CHECKPOINTS, find_checkpoint
 from ..decoding.checks import require_flags
 from ..drafter.files import DRAFTER_CONFIG, load_drafter, shipped_drafter
+from ..pretrained.families import NO_OVERRIDES, Overrides, Pattern
 from ..pretrained.hub import is_published
-from ..pretrained.published import load_published
+from ..pretrained.published import Published, load_published
 from ..training.checkpoint import Checkpoint, load_checkpoint
 from ..training.defaults import recipe_for
+from ..training.recipe import Recipe
 from .model import Model
+from .prompts import warn_caller
 from .runners import Parts
 
 Source = str | os.PathLike[str]
+OBJECTIVE_OF = {"causal": "ar", "block": "block", "full": "mdlm"}  # by a published model's attention
+DLLM_NOTICE = (
+    "the dllm project saves its MDLM and BD3LM models alike, so this one is taken to have full attention. Pass "
+    "attention='full' to confirm that, or attention='block' for a BD3LM"
+)
 
 
 def parts_of(stored: Checkpoint, device: torch.device, dtype: torch.dtype) -> Parts:
@@ -31,12 +39,25 @@ def own_parts(folder: Path, device: torch.device, dtype: torch.dtype, base: Sour
     return parts_of(load_checkpoint(folder, base), device, dtype)
 
 
-def published_parts(source: Source, device: torch.device, dtype: Any, drafter: Source | None) -> Parts:
-    published = load_published(source, device, resolve_dtype(dtype, device), keep_large_narrow=dtype is None)
-    recipe = recipe_for(None, {"objective": "ar" if published.causal else "mdlm", "pretrained": published.name})
+def recipe_of(published: Published) -> Recipe:
+    family = published.family
+    settings: dict[str, Any] = {"objective": OBJECTIVE_OF[family.attention], "pretrained": published.name}
+    if family.block_size:
+        settings |= {"block_size": family.block_size, "context": max(family.block_size, Recipe.context)}
+    return recipe_for(None, settings)
+
+
+def published_parts(
+    source: Source, device: torch.device, dtype: Any, drafter: Source | None, revision: str | None, overrides: Overrides
+) -> Parts:
+    published = load_published(source, device, resolve_dtype(dtype, device), dtype is None, revision, overrides)
+    if published.family.by_dllm and not overrides.attention:
+        warn_caller(DLLM_NOTICE, UserWarning)
+    if drafter is not None and not published.causal:
+        raise ValueError(f"a drafter belongs to a causal model, and {published.name} is not one")
     folder = shipped_drafter(published) if drafter is None else Path(drafter).expanduser()
-    loaded = load_drafter(folder, published) if folder else None
-    return Parts(published.network, published.tokenizer, recipe, {}, drafter=loaded)
+    loaded = load_drafter(folder, published) if folder and published.causal else None
+    return Parts(published.network, published.tokenizer, recipe_of(published), {}, drafter=loaded)
 
 
 def load(
@@ -46,11 +67,21 @@ def load(
     dtype: str | torch.dtype | None = None,
     drafter: Source | None = None,
     base: Source | None = None,
+    *,
+    revision: str | None = None,
+    mask_id: int | None = None,
+    attention: Pattern | None = None,
+    block_size: int | None = None,
+    shifted: bool | None = None,
 ) -> Model:
     """A shipped checkpoint by name, a folder, or a hub name. `./name`, or any `Path`, always means the folder.
 
-    `base` says where the published model under a run's adapters is, if it has moved.
+    `base` says where the published model under a run's adapters is, if it has moved. The last four arguments say what a
+    published model's configuration does not.
     """
+    overrides = Overrides(mask_id=mask_id, attention=attention, block_size=block_size, shifted=shifted)
+    if revision is not None and not (isinstance(revision, str) and revision and is_hub_name(source)):
+        raise ValueError(f"revision is a branch, tag or commit of a hub model, not {revision!r} of {source}")
     require_flags(compile=compile)
     int8 = wants_int8(dtype)
     chosen = resolve_device("cpu" if int8 and device is None else device)
@@ -61,7 +92,9 @@ def load(
             raise ValueError(f"{name} must be a folder, not {value!r}")
     dtype = None if int8 else dtype
     if is_hub_name(source) or is_published(folder := find_checkpoint(source)):
-        parts = published_parts(source, chosen, dtype, drafter)
+        parts = published_parts(source, chosen, dtype, drafter, revision, overrides)
+    elif overrides != NO_OVERRIDES:
+        raise ValueError(f"mask_id, attention, block_size and shifted are for a published model, not {source}")
     elif drafter is not None:
         raise ValueError(f"a drafter belongs to a published model, and {source} is not one")
     else:

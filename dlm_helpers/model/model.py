@@ -2,21 +2,21 @@
 
 import os
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 import torch
 from tqdm import tqdm
 
 from ..common.devices import one_thread
 from ..common.hub import require_extra
-from ..decoding import Constraint, Sampler, SlidingWindow
+from ..decoding import Constraint, Sampler
 from ..decoding.base import Decoder
 from ..decoding.checks import require_count, require_flags
 from ..decoding.gaps import likeliest
-from ..decoding.loop import constrain, longest_text, run_passes
+from ..decoding.loop import run_passes
 from ..decoding.record import Row
 from ..pretrained.export import save_published
 from ..pretrained.tokenizer import PublishedTokenizer
@@ -26,9 +26,11 @@ from ..training.scoring import total_bits
 from ..transformer import CompiledRunner, GraphRunner
 from .batches import in_batches
 from .decoders import Decoders, traits_of
-from .effort import EffortWarning, effort_level
-from .generation import Generation, text_so_far
-from .prompts import Prompt, Requests, as_prompts, warn_caller
+from .generation import Generation
+from .jobs import Job, Jobs
+from .options import Options
+from .prompts import Prompt, Requests, as_prompts
+from .replies import Frame
 from .runners import Parts, decoders_view, int8_runner, runner_for
 
 Messages = list[dict[str, str]]
@@ -39,6 +41,10 @@ FINISHED = object()
 
 class Model:
     """A network with its tokenizer. Get one from `load` or `train`."""
+
+    viewer: ClassVar[
+        Callable[[Iterator[Frame]], None]
+    ]  # draws frames as they come. The package sets it, from `display`
 
     def __init__(self, parts: Parts, device: torch.device, compile: bool = False, int8: bool = False) -> None:
         self.network = parts.network
@@ -61,6 +67,7 @@ class Model:
         self._requests = Requests(self.tokenizer, self.task, recipe.in_place, longest_answer)
         self.traits = traits_of(recipe, parts.ngrams, drafter_block, from_pairs=bool(longest_answer))
         self._decoders = Decoders(recipe, self.traits)
+        self._jobs = Jobs(self._requests, self._decoders, self.runner)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.compiled or self.dtype == torch.int8:
@@ -106,29 +113,10 @@ class Model:
         """The decoder of this name (or the default one), set up for this model, with any `settings` changed."""
         return self._decoders.fitted(self._decoders.choose(name, effort).with_settings(**settings))
 
-    def constraint(self, regex: str | None = None, schema: Mapping[str, Any] | None = None) -> Constraint | None:
-        """The automaton over this model's tokens that `generate` uses. The latest few are kept."""
-        return self._requests.constraint(regex, schema)
-
-    def _choose(
-        self, decoder: str | Decoder | None, effort: str | None, sliding_window: bool = False, constrained: bool = False
-    ) -> Decoder:
-        require_flags(sliding_window=sliding_window)
-        chosen = self._decoders.choose(decoder, effort, constrained)
-        if effort and not (self.task and self.task.writes_working):
-            named = decoder is None or isinstance(decoder, str)
-            if chosen.lossless:
-                warn_caller("effort changes nothing here: this decoder writes the AR mode's own text", EffortWarning)
-            elif not (named and chosen.effort_settings(effort_level(self.recipe, effort))):
-                warn_caller("effort changes nothing here: this decoder keeps its own settings", EffortWarning)
-        if sliding_window and not chosen.slides:
-            chosen = SlidingWindow(chosen)
-        if chosen.slides and self._requests.replies:
-            raise ValueError("a task's prompt would slide out of the window; use a text model, such as 'python'")
-        return chosen
-
-    def _sampler(self, temperature: float, top_p: float, seed: int | None) -> Sampler:
-        return Sampler(temperature, top_p, seed, self.tokenizer.mask_id, self.tokenizer.spelled_ids)
+    def constraint(self, regex: str | None = None, schema: Any = None) -> Constraint | None:
+        """Our own automaton over this model's tokens. The latest few are kept."""
+        options = Options(regex=regex, schema=schema)
+        return self._jobs.forms.automaton(options.regex, options.schema)
 
     def _passes(self, decoder: Decoder, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         """In int8, PyTorch keeps to one thread: its idle ones would spin on the cores that the next pass needs."""
@@ -139,7 +127,7 @@ class Model:
                     return
             yield
 
-    def _run(self, decoder: Decoder, rows: list[Row], sampler: Sampler, progress: bool = True) -> list[Generation]:
+    def _run(self, decoder: Decoder, rows: list[Row], sampler: Sampler, progress: bool = True) -> None:
         batches = in_batches(rows, self.network, self.traits, decoder)
         bar = tqdm(total=len(rows), unit="prompt", delay=2) if progress and len(batches) > 1 else None
         with bar if bar is not None else nullcontext():
@@ -148,7 +136,6 @@ class Model:
                     pass
                 if bar is not None:
                     bar.update(len(batch))
-        return [Generation.of(row, self.tokenizer, self.task.spacing if self.task else ()) for row in rows]
 
     @overload
     def generate(
@@ -156,58 +143,36 @@ class Model:
     ) -> Generation: ...
     @overload
     def generate(self, prompt: Prompts, max_new_tokens: int | None = ..., **options: Any) -> list[Generation]: ...
-    def generate(  # type: ignore[misc]
-        self,
-        prompt: Prompt | Prompts = "",
-        max_new_tokens: int | None = None,
-        *,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        decoder: str | Decoder | None = None,
-        effort: str | None = None,
-        sliding_window: bool = False,
-        regex: str | None = None,
-        schema: Mapping[str, Any] | None = None,
-        chat: bool | None = None,
-        progress: bool = True,
+    def generate(
+        self, prompt: Prompt | Prompts = "", max_new_tokens: int | None = None, *, progress: bool = True, **options: Any
     ) -> Generation | list[Generation]:
-        """Continue a text, or answer a prompt or messages. A list of prompts goes in batches, and gives a list."""
+        """Continue a text, or answer a prompt or messages. A list of prompts goes in batches, and gives a list.
+
+        The options are temperature, top_k, top_p, repetition_penalty, seed, stop, logprobs, decoder, effort,
+        sliding_window, prediction, regex, schema, tools, tool_choice, chat and thinking.
+        """
         require_flags(progress=progress)
-        constraint = self._requests.constraint(regex, schema)
-        chosen = self._choose(decoder, effort, sliding_window, constrained=constraint is not None)
-        sampler = self._sampler(temperature, top_p, seed)
         prompts, many = as_prompts(prompt)
-        context = longest_text(self.runner, chosen)
-        heal = chosen.keeps_first_tokens and constraint is None
-        rows = self._requests.to_answer(prompts, max_new_tokens, context, effort, chat, heal)
-        results = self._run(chosen, constrain(rows, chosen, constraint), sampler, progress)
+        job = self._jobs.start(prompts, max_new_tokens, Options(**options))
+        self._run(job.decoder, job.rows, job.sampler, progress)
+        results = job.results()
         return results if many else results[0]
 
-    def stream(
-        self,
-        prompt: Prompt = "",
-        max_new_tokens: int | None = None,
-        *,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        decoder: str | Decoder | None = None,
-        effort: str | None = None,
-        sliding_window: bool = False,
-        regex: str | None = None,
-        schema: Mapping[str, Any] | None = None,
-        chat: bool | None = None,
-    ) -> Iterator[str]:
+    def stream(self, prompt: Prompt = "", max_new_tokens: int | None = None, **options: Any) -> Iterator[str]:
         """The whole current text after each pass, with ░ for open positions. The last item is `generate`'s text."""
-        constraint = self._requests.constraint(regex, schema)
-        chosen = self._choose(decoder, effort, sliding_window, constrained=constraint is not None)
-        sampler = self._sampler(temperature, top_p, seed)
-        context = longest_text(self.runner, chosen)
-        heal = chosen.keeps_first_tokens and constraint is None
-        (row,) = self._requests.to_answer([prompt], max_new_tokens, context, effort, chat, heal)
-        passes = self._passes(chosen, constrain([row], chosen, constraint), sampler)
-        return (text_so_far(row, self.tokenizer) for _ in passes)
+        job = self._jobs.start([prompt], max_new_tokens, Options(**options))
+        return (frame.settled + frame.draft for frame in self._frames(job))
+
+    def watch(self, prompt: Prompt = "", max_new_tokens: int | None = None, **options: Any) -> Generation:
+        """`generate` for one prompt, drawing each pass as it happens, in a notebook or a terminal."""
+        job = self._jobs.start([prompt], max_new_tokens, Options(**options))
+        Model.viewer(self._frames(job))
+        return job.replies.finished(job.rows[0])
+
+    def _frames(self, job: Job) -> Iterator[Frame]:
+        for _ in self._passes(job.decoder, job.rows, job.sampler):
+            yield job.replies.frame(job.rows[0])
+        job.results()  # warns of an answer that was cut short
 
     def infill(
         self,
@@ -226,18 +191,17 @@ class Model:
             raise ValueError("infill needs a text model that sees both sides of a gap, such as 'python-mdlm'")
         require_count("min_new_tokens", min_new_tokens)
         require_count("max_new_tokens", max_new_tokens, smallest=min_new_tokens)
-        chosen = self._choose(decoder, None)
-        sampler = self._sampler(temperature, top_p, seed)
+        chosen = self._jobs.choose(decoder)
+        sampler = self._jobs.sampler(Options(temperature=temperature, top_p=top_p, seed=seed))
         if chosen.slides:
             raise ValueError("infill cannot use a sliding window")
         shortest = min_new_tokens if suffix and self.recipe.noise == "absorbing" else max_new_tokens
         rows = self._requests.to_fill(
             prefix, suffix, range(shortest, max_new_tokens + 1), self._runner.context, chosen.keeps_first_tokens
         )
-        results = self._run(chosen, rows, sampler)
-        if len(rows) == 1:
-            return results[0]
-        return Generation.of(likeliest(self.runner, rows, self.tokenizer.mask_id), self.tokenizer)
+        self._run(chosen, rows, sampler)
+        best = rows[0] if len(rows) == 1 else likeliest(self.runner, rows, self.tokenizer.mask_id)
+        return Generation.of(best, self.tokenizer)
 
     @overload
     def revise(self, prompt: str, draft: str | Sequence[int], **options: Any) -> Generation: ...
@@ -254,7 +218,7 @@ class Model:
         decoder: str | Decoder | None = None,
     ) -> Generation | list[Generation]:
         """Correct a draft of the answer, and fill in any ░ in it. Lists of prompts and drafts give a list."""
-        chosen = self._choose(decoder or "editing", None)
+        chosen = self._jobs.choose(decoder or "editing")
         if not chosen.revises:
             raise ValueError("this decoder cannot start from a draft; use 'editing', 'remasking' or 'diffusion'")
         prompts, many = as_prompts(prompt)
@@ -263,7 +227,8 @@ class Model:
             raise ValueError(f"{len(prompts)} prompts need a list of as many drafts")
         drafts = draft if many else [draft]
         rows = self._requests.to_revise(prompts, drafts, self._runner.context, None)
-        results = self._run(chosen, rows, self._sampler(temperature, top_p, seed))
+        self._run(chosen, rows, self._jobs.sampler(Options(temperature=temperature, top_p=top_p, seed=seed)))
+        results = [Generation.of(row, self.tokenizer, self._jobs.spacing) for row in rows]
         return results if many else results[0]
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

@@ -4,19 +4,16 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
-from ..decoding import Constraint
 from ..decoding.checks import require_count, require_flags
 from ..decoding.loop import start_rows
 from ..decoding.record import Row
 from ..records.task import Task
 from ..text import Tokenizer
 from ..text.messages import Message, normalized_messages, text_with_calls
-from ..text.patterns import token_automaton
-from ..text.schemas import schema_pattern
+from ..text.tools import Tool, with_instruction
 from ..training.grids import BLANK
 
 TEXT_BUDGET = 128
@@ -72,6 +69,16 @@ class Reading(NamedTuple):
     first_tokens: Sequence[int] = ()
 
 
+class Briefing(NamedTuple):
+    """What a chat template is told besides the messages."""
+
+    tools: Sequence[Tool] = ()
+    thinking: bool | None = None
+
+
+NO_BRIEFING = Briefing()
+
+
 class Requests:
     def __init__(self, tokenizer: Tokenizer, task: Task | None, in_place: bool, longest_answer: int = 0) -> None:
         """A model that learned from a user's pairs has a `longest_answer`, in tokens."""
@@ -80,17 +87,6 @@ class Requests:
         self.in_place = in_place
         self.replies = bool(task or longest_answer)
         self.budget = task.max_new_tokens if task else longest_answer or TEXT_BUDGET
-        self._built = lru_cache(maxsize=8)(
-            lambda regex: Constraint(*token_automaton(regex, tokenizer), tokenizer.end_id)
-        )
-
-    def constraint(self, regex: str | None, schema: Mapping[str, Any] | None) -> Constraint | None:
-        if regex is not None and schema is not None:
-            raise ValueError("give regex or schema, not both")
-        if regex is not None:
-            require_text("regex", regex)
-            return self._built(regex)
-        return None if schema is None else self._built(schema_pattern(schema))
 
     def _prepared(self, prompt: str, effort: str | None) -> str:
         require_text("a prompt", prompt)
@@ -110,38 +106,48 @@ class Requests:
             return Reading(encode(text[:-1]), True, self.tokenizer.spaced_ids)
         return Reading(encode(text), True)
 
-    def _conversation(self, given: Sequence[Mapping[str, Any]], heal: bool) -> Reading:
+    def _conversation(self, given: Sequence[Mapping[str, Any]], heal: bool, briefing: Briefing) -> Reading:
         """A last message from the assistant is continued."""
         tokenizer = self.tokenizer
         messages = normalized_messages(given)
         if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
             if len(messages) == 1:
                 raise ValueError("a conversation needs a message before the assistant's")
-            before = self._answer_after(messages[:-1])
+            before = self._answer_after(messages[:-1], briefing)
             if begun := messages[-1]["content"]:
                 return self.continuing(lambda text: before + tokenizer.encode(text), begun, heal)
             return Reading(before)
-        return Reading(self._answer_after(messages))
+        return Reading(self._answer_after(messages, briefing))
 
-    def _answer_after(self, messages: list[Message]) -> list[int]:
+    def _answer_after(self, messages: list[Message], briefing: Briefing) -> list[int]:
+        """A model that learned from pairs is not told of tools in words that it never saw."""
         tokenizer = self.tokenizer
         if self.replies and not (self.task or tokenizer.chats):
             return tokenizer.join_turns((each["role"], tokenizer.encode(text_with_calls(each))) for each in messages)
-        return tokenizer.encode_chat(messages)
+        template = getattr(tokenizer, "template", None)
+        if briefing.thinking is not None and not (template and "enable_thinking" in template.source):
+            raise ValueError("this model's chat template has no switch for thinking")
+        if briefing.tools and template and not (template.takes_tools or self.replies):
+            messages = with_instruction(messages, briefing.tools)
+        return tokenizer.encode_chat(messages, *briefing)
 
-    def read(self, prompt: Prompt, chat: bool | None = None, heal: bool = True) -> Reading:
+    def read(
+        self, prompt: Prompt, chat: bool | None = None, heal: bool = True, briefing: Briefing = NO_BRIEFING
+    ) -> Reading:
         """To a chat model, a string is a user's message, unless `chat` is False."""
         if chat is not None:
             require_flags(chat=chat)
         if is_conversation(prompt):
             if chat is not None and not chat:
                 raise ValueError("with chat=False, a prompt must be a string, not messages")
-            return self._conversation(prompt, heal)
+            return self._conversation(prompt, heal, briefing)
         require_text("a prompt", prompt)
         if chat is None and getattr(self.tokenizer, "looks_like_base", False):
             warn_caller(BASE_NOTICE, UserWarning)
         if self.tokenizer.chats if chat is None else chat:
-            return Reading(self._answer_after([{"role": "user", "content": str(prompt)}]))
+            return Reading(self._answer_after([{"role": "user", "content": str(prompt)}], briefing))
+        if briefing.thinking is not None or (briefing.tools and not self.replies):
+            raise ValueError("tools and thinking are for a chat, and this prompt is text to continue")
         if self.replies:
             return Reading(self.tokenizer.encode_prompt(str(prompt), reply=True))
         return self.continuing(self.tokenizer.encode_prompt, str(prompt), heal)
@@ -158,11 +164,12 @@ class Requests:
         effort: str | None,
         chat: bool | None = None,
         heal: bool = True,
+        briefing: Briefing = NO_BRIEFING,
     ) -> list[Row]:
         texts = [prompt if is_conversation(prompt) else self._prepared(prompt, effort) for prompt in prompts]
         began = time.perf_counter()
         usual = self.budget
-        readings = [self.read(text, chat, heal) for text in texts]
+        readings = [self.read(text, chat, heal, briefing) for text in texts]
         encoded = [reading.tokens for reading in readings]
         if self.in_place and budget is not None:
             require_count("for a grid, max_new_tokens", budget, smallest=usual - 1)

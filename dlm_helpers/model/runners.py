@@ -52,9 +52,8 @@ def int8_runner(parts: Parts) -> Runner:
     require_extra("onnxruntime", "dtype='int8' needs")
     from ..transformer.fast.int8.runner import Int8Runner
 
-    if parts.drafter:  # it reads the states of the whole prompt, so no opening is skipped
-        return Int8Runner(network, taps=parts.drafter.config.taps)
-    return Int8Runner(network, opening=parts.tokenizer.opening if parts.recipe.causal else ())
+    opening = parts.tokenizer.opening if parts.recipe.causal else ()
+    return Int8Runner(network, opening=opening, taps=parts.drafter.config.taps if parts.drafter else ())
 
 
 def decoders_view(runner: Runner, parts: Parts) -> Any:

@@ -19,12 +19,14 @@ def published_config(config: TransformerConfig, tokenizer: PublishedTokenizer) -
     """Without the mask, which a causal model never reads. Mistral within its window is Llama."""
     from transformers import AutoConfig
 
-    settings = llama_config(replace(config, qkv_bias=False, rope_stretch=()))
+    settings = llama_config(replace(config, qkv_bias=False, qk_norm=False, rope_stretch=()))
     settings["vocab_size"] -= config.input_only
     if config.rope_stretch:
         keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
         settings["rope_scaling"] = {"rope_type": "llama3", **dict(zip(keys, config.rope_stretch, strict=True))}
     ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.ids.ends, "pad_token_id": None}
+    if config.qk_norm:
+        return AutoConfig.for_model("qwen3", **settings | {"head_dim": config.head_width}, **ids)
     return AutoConfig.for_model("qwen2" if config.qkv_bias else "llama", **settings, **ids)
 
 
@@ -33,9 +35,11 @@ def published_weights(network: Transformer) -> dict[str, torch.Tensor]:
     weights = llama_weights(network)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         weights[name] = weights[name][: config.vocab_size - config.input_only]
-    kv_width = config.kv_heads * config.head_width
+    for index in range(config.layers) if config.qk_norm else ():
+        for norm in ("q_norm", "k_norm"):
+            weights[f"model.layers.{index}.self_attn.{norm}.weight"] = network.get_parameter(f"layers.{index}.{norm}")
     for index in range(config.layers) if config.qkv_bias else ():
-        biases = torch.split(network.get_parameter(f"layers.{index}.qkv_bias"), [config.width, kv_width, kv_width])
+        biases = torch.split(network.get_parameter(f"layers.{index}.qkv_bias"), config.qkv_widths)
         for letter, bias in zip("qkv", biases, strict=True):
             weights[f"model.layers.{index}.self_attn.{letter}_proj.bias"] = bias.clone()
     return weights

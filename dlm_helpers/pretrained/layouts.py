@@ -1,16 +1,14 @@
-"""Published families that are our backbone under other names: Llama, Mistral, Qwen2, LLaDA and Dream."""
+"""The shapes and the tensors of published families that are our backbone under other names."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..transformer import Transformer, TransformerConfig
+from .families import Family, Settings
 from .hub import Weights
-
-Settings = dict[str, Any]
-CAUSAL = ("llama", "mistral", "qwen2")
-MASKED = ("llada", "Dream")
 
 # The modules whose rows, one after another, make each of our tensors.
 LLAMA_NAMES = {
@@ -20,6 +18,8 @@ LLAMA_NAMES = {
     "layers": "model.layers",
     "attention_norm": "input_layernorm",
     "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+    "q_norm": "self_attn.q_norm",
+    "k_norm": "self_attn.k_norm",
     "attention_out": "self_attn.o_proj",
     "mlp_norm": "post_attention_layernorm",
     "gate_up": "mlp.gate_proj mlp.up_proj",
@@ -57,18 +57,6 @@ def rope_of(settings: Settings) -> Settings:
     return theta | {"rope_stretch": tuple(rope[key] for key in keys)}
 
 
-def require_causal(settings: Settings) -> None:
-    """Diffusion models and classifiers are published under a causal family's `model_type` too."""
-    require(settings, is_causal=True, use_bidirectional_attention=False)
-    if settings.get("mask_token_id") is not None:
-        raise ValueError("it has a mask_token_id, so it may be a diffusion model, whose attention it does not give")
-    for name in settings.get("architectures") or ():
-        if name.lower() != f"{settings['model_type']}forcausallm":
-            raise ValueError(
-                f"its architecture {name} is not the plain causal model of type {settings['model_type']!r}"
-            )
-
-
 def has_own_head(weights: Weights, config: TransformerConfig) -> bool:
     """As in `transformers`, a stored head that differs from the embedding is used, whatever the configuration says."""
     names = [f"{LLAMA_NAMES[part]}.weight" for part in ("output", "embedding")]
@@ -77,15 +65,13 @@ def has_own_head(weights: Weights, config: TransformerConfig) -> bool:
     return not torch.equal(*(weights.read(name, (config.vocab_size, config.width)) for name in names))
 
 
-def llama_shape(settings: Settings) -> TransformerConfig:
-    family = settings["model_type"]
+def llama_shape(settings: Settings, family: str) -> TransformerConfig:
     width = settings["hidden_size"]
     heads = settings["num_attention_heads"]
-    require(settings, hidden_act="silu", mlp_bias=False, head_dim=width // heads, use_sliding_window=False)
-    if family in CAUSAL:
-        require_causal(settings)
-    if family == "llama":
+    require(settings, hidden_act="silu", mlp_bias=False, use_sliding_window=False)
+    if family in ("llama", "qwen3"):
         require(settings, attention_bias=False)
+    head_dim = settings["head_dim"] if family == "qwen3" else settings.get("head_dim")
     context = settings["max_position_embeddings"]
     return TransformerConfig(
         vocab_size=settings["vocab_size"],
@@ -98,8 +84,9 @@ def llama_shape(settings: Settings) -> TransformerConfig:
         context=min(context, settings.get("sliding_window") or context) if family == "mistral" else context,
         norm_eps=settings["rms_norm_eps"],
         untied=not settings.get("tie_word_embeddings", False),
-        qkv_bias=family in ("qwen2", "Dream"),
-        shifted=family == "Dream",
+        qkv_bias=family == "qwen2",
+        qk_norm=family == "qwen3",
+        head_dim=None if head_dim == width / heads else head_dim,
         **rope_of(settings),
     )
 
@@ -123,9 +110,10 @@ def llada_shape(settings: Settings) -> TransformerConfig:
     )
 
 
-def shape_of(settings: Settings) -> TransformerConfig:
+def shape_of(settings: Settings, family: Family) -> TransformerConfig:
     try:
-        return llada_shape(settings) if settings["model_type"] == "llada" else llama_shape(settings)
+        shape = llada_shape(settings) if family.layers == "llada" else llama_shape(settings, family.layers)
+        return replace(shape, shifted=family.shifted)
     except KeyError as error:
         raise ValueError(f"it lacks the key {error}") from None
     except (TypeError, AttributeError, ZeroDivisionError) as error:
@@ -136,7 +124,7 @@ def parts_of(network: Transformer, family: str) -> Iterator[tuple[str, torch.Ten
     """Each published tensor's name, and the rows of ours that it fills."""
     config = network.config
     names = LLADA_NAMES if family == "llada" else LLAMA_NAMES
-    rows = {"qkv": [config.width, *[config.kv_heads * config.head_width] * 2], "gate_up": [config.mlp_width] * 2}
+    rows = {"qkv": config.qkv_widths, "gate_up": [config.mlp_width] * 2}
     for ours, weight in network.named_parameters():
         *layer, role = ours.split(".")
         role, kind = ("qkv", "bias") if role == "qkv_bias" else (role, "weight")

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,13 +14,16 @@ from ..common.hub import is_hub_name, require_extra
 from ..text import Tokenizer
 from ..transformer import Transformer, TransformerConfig
 from .encoder import ENCODERS, Encoder, EncoderConfig, quietly
+from .families import FAMILIES, NO_OVERRIDES, Family, Overrides, Settings, family_of
 from .hub import CONFIG, Weights, download, download_model
-from .layouts import CAUSAL, MASKED, Settings, has_own_head, parts_of, read_backbone, shape_of
+from .layouts import has_own_head, parts_of, read_backbone, shape_of
 from .template import ChatTemplate
 from .tokenizer import PublishedTokenizer, SpecialIds
 
 LARGE = 2e9  # bytes of files, above which weights are not widened to fp32 unless that is asked for
-END_OF_TURN = ("<|eot_id|>", "<|im_end|>")  # LLaDA's and Dream's configurations name only the end of a text
+END_OF_TURN = ("<|eot_id|>", "<|im_end|>")  # a diffusion model's configuration may name only the end of a text
+ENCODER = Family("encoder", "full")
+NO_THINKING = "{%- set enable_thinking = enable_thinking | default(false) %}"  # as the dllm project trains its models
 
 
 @dataclass(frozen=True)
@@ -28,21 +31,37 @@ class Published:
     name: str
     network: Transformer | Encoder
     tokenizer: PublishedTokenizer
-    causal: bool
+    family: Family
     fingerprint: str  # tells one model's weights from another's, at any precision
     revision: str | None = None  # the hub's commit
 
+    @property
+    def causal(self) -> bool:
+        return self.family.attention == "causal"
 
-def read_settings(folder: Path, name: str) -> tuple[Settings, TransformerConfig | None]:
-    """The configuration, and the backbone's shape unless it is an encoder."""
+
+class Configuration(NamedTuple):
+    settings: Settings
+    family: Family
+    shape: TransformerConfig | None  # None for an encoder
+
+
+def read_settings(folder: Path, name: str, overrides: Overrides = NO_OVERRIDES) -> Configuration:
     settings = read_json(folder / CONFIG)
-    families = (*CAUSAL, *MASKED, *ENCODERS)
+    families = (*FAMILIES, *ENCODERS)
     if (family := settings.get("model_type")) not in families:
         raise ValueError(f"{name} has the architecture {family!r}, which is not supported: only {', '.join(families)}")
     if settings.get("quantization_config") or settings.get("quantization"):
         raise ValueError(f"{name} is quantized, which is not supported; use its bf16, fp16 or fp32 weights")
+    if family in ENCODERS:
+        if overrides != NO_OVERRIDES:
+            raise ValueError(f"{name} is an encoder, whose mask, attention and logits are as its files say")
+        return Configuration(settings, ENCODER, None)
+    if overrides.mask_id is not None:
+        settings["mask_token_id"] = int(overrides.mask_id)
     try:
-        return settings, None if family in ENCODERS else shape_of(settings)
+        found = family_of(settings, overrides)
+        return Configuration(settings, found, shape_of(settings, found))
     except ValueError as error:
         raise ValueError(f"cannot use the {CONFIG} of {name}: {error}") from None
 
@@ -50,8 +69,10 @@ def read_settings(folder: Path, name: str) -> tuple[Settings, TransformerConfig 
 def read_own_tokenizer(folder: Path, family: str) -> Any:
     import transformers
 
-    # These two name code of their own, which `AutoTokenizer` would want to run. Dream's tokenizer is Qwen2's.
-    kind = {"llada": "PreTrainedTokenizerFast", "Dream": "Qwen2Tokenizer"}.get(family, "AutoTokenizer")
+    # A diffusion model names code of its own, which `AutoTokenizer` would want to run.
+    kind = "AutoTokenizer"
+    if family in FAMILIES and FAMILIES[family].attention != "causal":
+        kind = "Qwen2Tokenizer" if FAMILIES[family].layers.startswith("qwen") else "PreTrainedTokenizerFast"
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")):
         raise FileNotFoundError(f"{folder} has no tokenizer.json")
     try:
@@ -61,15 +82,27 @@ def read_own_tokenizer(folder: Path, family: str) -> Any:
         raise ValueError(f"cannot read the tokenizer in {folder}: {str(error).strip()[:200]}") from None
 
 
-def template_of(own: Any) -> ChatTemplate | None:
-    return ChatTemplate(own.get_chat_template(), dict(own.special_tokens_map)) if own.chat_template else None
+def template_of(own: Any, family: Family) -> ChatTemplate | None:
+    if not own.chat_template:
+        return None
+    source = (NO_THINKING if family.by_dllm else "") + own.get_chat_template()
+    return ChatTemplate(source, dict(own.special_tokens_map))
 
 
-def read_tokenizer(folder: Path, settings: Settings, vocab_size: int) -> PublishedTokenizer:
-    family = settings["model_type"]
-    own = read_own_tokenizer(folder, family)
+def mask_of(own: Any, settings: Settings, vocab_size: int) -> int:
+    mask = own.mask_token_id if settings.get("mask_token_id") is None else settings["mask_token_id"]
+    if not isinstance(mask, int):
+        raise ValueError("the model's files do not give the id of a mask token; pass it to load, as mask_id=")
+    if not 0 <= mask < vocab_size:
+        raise ValueError(f"the mask's id is {mask}, but the network has {vocab_size} ids")
+    return mask
+
+
+def read_tokenizer(folder: Path, settings: Settings, family: Family, vocab_size: int) -> PublishedTokenizer:
+    own = read_own_tokenizer(folder, settings["model_type"])
+    denoises = family.attention != "causal"
     generation = folder / "generation_config.json"
-    if family in ENCODERS:
+    if family == ENCODER:
         ends = [own.sep_token_id]
         start = own.cls_token_id
         mask = own.mask_token_id
@@ -81,24 +114,26 @@ def read_tokenizer(folder: Path, settings: Settings, vocab_size: int) -> Publish
             named = file.get("eos_token_id")
             ends += named if isinstance(named, list) else [named]
         ends.append(own.eos_token_id)
-        ends += [own.added_tokens_encoder.get(spelling) for spelling in END_OF_TURN if family in MASKED]
+        ends += [own.added_tokens_encoder.get(spelling) for spelling in END_OF_TURN if denoises]
         start = ends[0] if own.bos_token_id is None else own.bos_token_id
-        mask = settings.get("mask_token_id") if family in MASKED else vocab_size
+        mask = mask_of(own, settings, vocab_size) if denoises else vocab_size
     ends = [end for end in dict.fromkeys(ends) if end is not None]
     if not ends or not all(isinstance(each, int) for each in (*ends, start, mask)):
         raise ValueError(f"the files in {folder} do not give the id of {'a mask' if ends else 'an end'} token")
     if len(own) > vocab_size:
         raise ValueError(f"the tokenizer in {folder} has {len(own)} ids, but the network has {vocab_size}")
-    starts_text = own("a").input_ids[:1] == [start] or family == "Dream"  # whose examples add it by hand
+    starts_text = (
+        own("a").input_ids[:1] == [start] or settings["model_type"] == "Dream"
+    )  # whose examples add it by hand
     ids = SpecialIds(vocab_size=vocab_size, ends=ends, start=start, starts_text=starts_text, mask=mask)
-    return PublishedTokenizer(own.backend_tokenizer.to_str(), ids, template_of(own))
+    return PublishedTokenizer(own.backend_tokenizer.to_str(), ids, template_of(own, family))
 
 
 def read_encoder_config(folder: Path, settings: Settings) -> tuple[EncoderConfig, PublishedTokenizer]:
     if not all(isinstance(settings.get(key), int) for key in ("vocab_size", "max_position_embeddings")):
         raise ValueError(f"{folder / CONFIG} lacks vocab_size or max_position_embeddings")
     size = settings["vocab_size"]
-    tokenizer = read_tokenizer(folder, settings, size)
+    tokenizer = read_tokenizer(folder, settings, ENCODER, size)
     reserved = 3 if "roberta" in settings["model_type"] else 1  # the closing token's, and two that RoBERTa skips
     written_ends = tokenizer.ids.ends if tokenizer.chats else ()
     config = EncoderConfig(
@@ -122,12 +157,14 @@ def fingerprint_of(weights: Weights, network: Transformer, family: str) -> str:
     return hash_of(weights.read(name, tuple(part.shape)) for name, part in list(parts_of(network, family))[-4:])
 
 
-def find_published(source: str | os.PathLike[str], revision: str | None = None) -> tuple[str, Path]:
+def find_published(
+    source: str | os.PathLike[str], revision: str | None = None, overrides: Overrides = NO_OVERRIDES
+) -> tuple[str, Path]:
     """Its name, and its folder, which is downloaded if need be."""
     require_extra()
     if is_hub_name(source):
         name = str(source)
-        read_settings(download(name, [CONFIG], revision), name)  # refuse before fetching gigabytes
+        read_settings(download(name, [CONFIG], revision), name, overrides)  # refuse before fetching gigabytes
         return name, download_model(name, revision)
     if not (folder := Path(source).expanduser()).is_dir():
         raise FileNotFoundError(f"{os.fspath(source)!r} is neither a folder nor a hub name, such as 'owner/model'")
@@ -137,11 +174,11 @@ def find_published(source: str | os.PathLike[str], revision: str | None = None) 
 def read_without_weights(source: str, revision: str | None = None) -> tuple[Tokenizer, int, bool]:
     """A model's tokenizer, its context, and whether it is causal."""
     name, folder = find_published(source, revision)
-    settings, shape = read_settings(folder, name)
+    settings, family, shape = read_settings(folder, name)
     if shape is None:
         config, tokenizer = read_encoder_config(folder, settings)
         return tokenizer, config.context, False
-    return read_tokenizer(folder, settings, shape.vocab_size), shape.context, settings["model_type"] in CAUSAL
+    return read_tokenizer(folder, settings, family, shape.vocab_size), shape.context, family.attention == "causal"
 
 
 def load_published(
@@ -150,24 +187,25 @@ def load_published(
     dtype: torch.dtype,
     keep_large_narrow: bool = False,
     revision: str | None = None,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> Published:
     """With `keep_large_narrow`, a large model that is stored in half precision gets bf16 in place of fp32."""
-    name, folder = find_published(source, revision)
-    (settings, shape) = read_settings(folder, name)
+    name, folder = find_published(source, revision, overrides)
+    settings, family, shape = read_settings(folder, name, overrides)
     weights = Weights(folder)
     if shape is None:
         config, tokenizer = read_encoder_config(folder, settings)
         encoder = Encoder(config, folder).requires_grad_(False)
         fingerprint = hash_of(list(encoder.parameters())[-8:])
-        return Published(name, encoder.to(device, dtype), tokenizer, causal=False, fingerprint=fingerprint)
-    family = settings["model_type"]
-    tokenizer = read_tokenizer(folder, settings, shape.vocab_size)
+        return Published(name, encoder.to(device, dtype), tokenizer, family, fingerprint)
+    tokenizer = read_tokenizer(folder, settings, family, shape.vocab_size)
     narrow = settings.get("dtype", settings.get("torch_dtype", "bfloat16")) != "float32"
     if keep_large_narrow and narrow and sum(path.stat().st_size for path in set(weights.files.values())) > LARGE:
         dtype = torch.bfloat16 if dtype == torch.float32 else dtype
-    network = read_backbone(weights, replace(shape, untied=has_own_head(weights, shape)), family, device, dtype)
+    shape = replace(shape, untied=has_own_head(weights, shape))
+    network = read_backbone(weights, shape, family.layers, device, dtype)
     commit = folder.name if is_hub_name(source) else None  # the cache names a snapshot after it
-    return Published(name, network, tokenizer, family in CAUSAL, fingerprint_of(weights, network, family), commit)
+    return Published(name, network, tokenizer, family, fingerprint_of(weights, network, family.layers), commit)
 
 
 def with_mask(published: Published, shifted: bool) -> Published:

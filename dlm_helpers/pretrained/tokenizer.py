@@ -104,8 +104,10 @@ class PublishedTokenizer(Tokenizer):
         tokens = self.encode(prompt)
         return [self.start_id, *tokens] if self.ids.starts_text or not tokens else tokens
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        return self._through_template(messages, to_answer=True) if self.template else super().encode_chat(messages)
+    def encode_chat(self, messages: Messages, tools: Messages = (), thinking: bool | None = None) -> list[int]:
+        if not self.template:
+            return super().encode_chat(messages)
+        return self._through_template(messages, True, tools, thinking)
 
     def encode_answer(self, messages: Sequence[Message]) -> list[int]:
         if self.template and self.template.writes_calls and "tool_calls" in messages[-1]:
@@ -115,17 +117,20 @@ class PublishedTokenizer(Tokenizer):
                 return [*takewhile(lambda token: token not in self.ids.ends, whole[len(given) :]), self.end_id]
         return super().encode_answer(messages)
 
-    def _through_template(self, given: Messages, to_answer: bool) -> list[int]:
+    def _through_template(
+        self, given: Messages, to_answer: bool, tools: Messages = (), thinking: bool | None = None
+    ) -> list[int]:
         assert self.template
         messages = normalized_messages(given)
         if not self.template.writes_calls:
             messages = [{"role": each["role"], "content": text_with_calls(each)} for each in messages]
-        source = json.dumps(messages, ensure_ascii=False, default=str)
+        source = json.dumps([messages, tools], ensure_ascii=False, default=str)
         require_unicode(source)
         spelling = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len, reverse=True))) or '(?!)'})")
         guard = secrets.token_hex(8)  # between the characters of a spelling, it hides that from the pattern
+        messages, tools = json.loads(spelling.sub(lambda found: guard.join(found[0]), source))
         try:
-            text = self.template(json.loads(spelling.sub(lambda found: guard.join(found[0]), source)), to_answer)
+            text = self.template(messages, to_answer, tools, thinking)
         except jinja2.TemplateError as error:
             raise ValueError(f"the model's chat template refused these messages: {error}") from None
         if guard not in text:
@@ -137,7 +142,7 @@ class PublishedTokenizer(Tokenizer):
         ]
 
     def pieces(self) -> list[bytes]:
-        raise ValueError("regex and schema work only with this package's own tokenizers, not a published model's")
+        raise ValueError("diffusion alone keeps to a regex or schema only with this package's own tokenizers")
 
     def count_bytes(self, tokens: Sequence[int]) -> int:
         return len(self.decode(tokens).encode())

@@ -85,14 +85,18 @@ def spelled(nodes: Any, flags: int, first: bool = True, last: bool = True) -> st
     return "".join(parts)
 
 
+def in_rust_dialect(pattern: str) -> str:
+    try:
+        parsed = _parser.parse(pattern, re.ASCII)
+        return spelled(parsed, parsed.state.flags)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"the regex is not valid: {error}") from None
+
+
 @lru_cache(maxsize=16)
 def byte_automaton(pattern: str) -> tuple[Tensor, Tensor]:
     """Moves (S, 256), with -1 for none, and accepting states (S,), for `re.fullmatch(pattern, text, re.ASCII)`."""
-    try:
-        parsed = _parser.parse(pattern, re.ASCII)
-        whole = spelled(parsed, parsed.state.flags)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"the regex is not valid: {error}") from None
+    whole = in_rust_dialect(pattern)
     # An automaton can be exponentially larger than its pattern, and only a process can be stopped while it is built.
     child = [sys.executable, "-P", Path(__file__).with_name("patterns_child.py"), MOST_STATES, MOST_MEGABYTES]
     too_large = (

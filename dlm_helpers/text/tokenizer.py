@@ -24,6 +24,12 @@ def require_unicode(text: str) -> None:
         raise ValueError(f"the text is not valid Unicode: lone surrogate at character {error.start}") from None
 
 
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of the beginning that two texts have in common."""
+    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
+
+
 def as_plain_encoder(bpe: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """It then pads nothing, cuts nothing, and reads a special token's spelling as text."""
     bpe.no_padding()
@@ -79,6 +85,11 @@ class Tokenizer:
     def spaced_ids(self) -> list[int]:
         """Those whose text begins with a space."""
         return sorted(token for spelling, token in self._bpe.get_vocab().items() if spelling.startswith(("Ġ", "▁")))
+
+    @cached_property
+    def added(self) -> dict[str, int]:
+        """The tokens that were added to the learned pieces, by their spelling."""
+        return {token.content: id_ for id_, token in self._bpe.get_added_tokens_decoder().items()}
 
     @cached_property
     def byte_level(self) -> bool:
@@ -141,7 +152,12 @@ class Tokenizer:
         """The ids that every user's message begins with, which a chat template can make long."""
         return []
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        thinking: bool | None = None,
+    ) -> list[int]:
         raise ValueError("this model has no chat template, so its prompt must be a string, without chat=True")
 
     def encode_answer(self, messages: Sequence[Message]) -> list[int]:

@@ -42,7 +42,7 @@ def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer:
 def converted(published: Published, recipe: Recipe) -> Published:
     """A causal model gains a mask. Under full attention it still predicts from the position before, as Dream does."""
     if not published.causal and not recipe.full_attention:
-        raise ValueError(f"{published.name} has only full attention, so its objective must be 'mdlm'")
+        raise ValueError(f"{published.name} is not a causal model, so its objective must be 'mdlm'")
     if recipe.context > (longest := published.network.config.context):
         raise ValueError(f"context={recipe.context} exceeds that of {published.name}, which is {longest}")
     return with_mask(published, shifted=recipe.full_attention) if published.causal else published

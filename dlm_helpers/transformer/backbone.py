@@ -34,9 +34,11 @@ class Layer(nn.Module):
         self.config = config
         width = config.width
         self.attention_norm = nn.Parameter(torch.ones(width))
-        self.qkv = nn.Parameter(torch.zeros(width + 2 * config.kv_heads * config.head_width, width))
+        self.qkv = nn.Parameter(torch.zeros(sum(config.qkv_widths), width))
         self.qkv_bias = nn.Parameter(torch.zeros(len(self.qkv))) if config.qkv_bias else None
-        self.attention_out = nn.Parameter(torch.zeros(width, width))
+        self.q_norm = nn.Parameter(torch.ones(config.head_width)) if config.qk_norm else None
+        self.k_norm = nn.Parameter(torch.ones(config.head_width)) if config.qk_norm else None
+        self.attention_out = nn.Parameter(torch.zeros(width, config.heads * config.head_width))
         self.mlp_norm = nn.Parameter(torch.ones(width))
         self.gate_up = nn.Parameter(torch.zeros(2 * config.mlp_width, width))
         self.down = nn.Parameter(torch.zeros(width, config.mlp_width))
@@ -58,6 +60,8 @@ class Layer(nn.Module):
         normed = torch.rms_norm(x, (D,), self.attention_norm, config.norm_eps)
         qkv = linear(normed, self.qkv, self.qkv_bias).view(B, L, H + 2 * G, -1).transpose(1, 2)
         qk, v = qkv.split_with_sizes([H + G, G], 1)
+        if config.qk_norm:
+            qk = self.normed_heads(qk)
         if isinstance(encoding, tuple):
             qk = rotate(qk, *encoding)
         q, k = qk.split_with_sizes([H, G], 1)
@@ -73,6 +77,12 @@ class Layer(nn.Module):
         normed = torch.rms_norm(x, (D,), self.mlp_norm, config.norm_eps)
         gate, up = linear(normed, self.gate_up).chunk(2, -1)
         return x + linear(F.silu(gate) * up, self.down)
+
+    def normed_heads(self, qk: Tensor) -> Tensor:
+        config = self.config
+        assert self.q_norm is not None and self.k_norm is not None
+        gains = torch.cat([self.q_norm.expand(config.heads, 1, -1), self.k_norm.expand(config.kv_heads, 1, -1)])
+        return (torch.rms_norm(qk, (config.head_width,), None, config.norm_eps) * gains).to(qk.dtype)
 
 
 class Transformer(nn.Module):

@@ -13,8 +13,8 @@ def llama_config(config: TransformerConfig) -> dict[str, Any]:
     """Keywords for `transformers.LlamaConfig`."""
     if config.learned_positions or config.timed:
         raise ValueError("Llama has no learned positions and no time input")
-    if config.qkv_bias or config.shifted or config.rope_stretch:
-        raise ValueError("only a plain Llama can be exported: no bias, shifted logits or stretched positions")
+    if config.qkv_bias or config.qk_norm or config.shifted or config.rope_stretch:
+        raise ValueError("only a plain Llama can be exported: no bias, head norms, shift or stretched positions")
     return {
         "vocab_size": config.vocab_size,
         "hidden_size": config.width,
@@ -26,21 +26,20 @@ def llama_config(config: TransformerConfig) -> dict[str, Any]:
         "rms_norm_eps": config.norm_eps,
         "rope_theta": config.rope_theta,
         "tie_word_embeddings": not config.untied,
-    }
+    } | ({"head_dim": config.head_dim} if config.head_dim else {})
 
 
 def llama_weights(network: Transformer) -> dict[str, Tensor]:
     """A state dictionary for `LlamaForCausalLM`. It also gives logits for the input-only ids: suppress those."""
     config = network.config
     ours = network.state_dict()
-    kv_width = config.kv_heads * config.head_width
     weights = {
         "model.embed_tokens.weight": ours["embedding"],
         "model.norm.weight": ours["final_norm"],
         "lm_head.weight": ours.get("output", ours["embedding"]),
     }
     for index in range(config.layers):
-        q, k, v = torch.split(ours[f"layers.{index}.qkv"], [config.width, kv_width, kv_width])
+        q, k, v = torch.split(ours[f"layers.{index}.qkv"], config.qkv_widths)
         gate, up = ours[f"layers.{index}.gate_up"].chunk(2)
         layer = {
             "input_layernorm": ours[f"layers.{index}.attention_norm"],

@@ -5,15 +5,18 @@ from collections.abc import Callable
 from functools import cache, partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import Attention
 from .backbone import Transformer
 from .cache import LayerCache
 from .kernels import linear
-from .positions import encoding_table
+from .positions import encode_positions, encoding_table
 from .steps import StaticStep, WholePass, block_ends, plan_pass
+from .trees import tree_layout
 
+Rows = list[list[int]]
 USUAL_TEXT = 1024  # tokens. A published model's whole context would be a huge cache
 
 
@@ -32,7 +35,9 @@ class BatchSession:
         self.count_to = cache(partial(torch.arange, device=buffers[0].device))
 
     @torch.no_grad()  # a cache is written in place
-    def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
+    def __call__(
+        self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, parents: Rows | None = None
+    ) -> Tensor:
         live = [at for at, b in enumerate(self.kept) if tokens[b]]
         if 0 < len(live) < len(self.kept):
             self.drop_all_but(live, cached=max(starts))
@@ -42,12 +47,29 @@ class BatchSession:
         wanted = self.count_to(-keep, 0)
         plan = plan_pass(rows, firsts, noisy, length, self.spare, self.block_size).to(wanted.device)
         in_use = max(first + len(row) for first, row in zip(firsts, rows, strict=True))
-        logits = self.step(plan, torch.arange(in_use, device=wanted.device), wanted, *self.buffers)
+        seen = torch.arange(in_use, device=wanted.device)
+        if parents:
+            logits = self.read_trees(plan, seen, wanted, rows, firsts, [parents[b] for b in self.kept])
+        else:
+            logits = self.step(plan, seen, wanted, *self.buffers)
         if len(self.kept) == len(tokens):
             return logits
         every_row = logits.new_zeros(len(tokens), *logits.shape[1:])
         every_row[self.kept] = logits
         return every_row
+
+    def read_trees(
+        self, plan: Tensor, seen: Tensor, wanted: Tensor, rows: Rows, firsts: list[int], parents: Rows
+    ) -> Tensor:
+        assert isinstance(self.step, StaticStep)
+        tokens, slots, horizons = plan
+        positions = slots.clone()
+        visible = seen <= horizons[:, None, :, None]
+        for b, (row, first) in enumerate(zip(rows, firsts, strict=True)):
+            sees, offsets = tree_layout(parents[b], len(row))
+            visible[b, 0, -len(row) :, first : first + len(row)] = sees
+            positions[b, -len(row) :] = first + offsets
+        return self.step.logits(tokens, slots, positions, visible, wanted, self.buffers)
 
     def drop_all_but(self, live: list[int], cached: int) -> None:
         """Move the last live rows into the places of finished ones, and cut the buffers short."""
@@ -76,7 +98,9 @@ class SoloSession:
         self.caches = [LayerCache(keys, values) for keys, values in buffers]
 
     @torch.no_grad()  # a cache is written in place
-    def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
+    def __call__(
+        self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, parents: Rows | None = None
+    ) -> Tensor:
         start = starts[0]
         length = len(tokens[0])
         weight = self.network.embedding
@@ -90,7 +114,11 @@ class SoloSession:
         for layer in self.caches:
             layer.slots = start
         encoding = self.encodings
-        if isinstance(encoding, tuple):
+        if parents:
+            sees, offsets = (each.to(weight.device) for each in tree_layout(parents[0], length))
+            attention = F.pad(sees, (start, 0), value=True)
+            encoding = encode_positions(start + offsets[None], self.network.config)
+        elif isinstance(encoding, tuple):
             encoding = encoding[0].narrow(2, start, length), encoding[1].narrow(2, start, length)
         else:
             encoding = encoding.narrow(1, start, length)
@@ -106,6 +134,8 @@ class Runner:
     A `block_size` is for a block-causal network, in which every token sees its whole block and the blocks before it.
     `for_one_token` is the same network, stored as suits a pass of a single token.
     """
+
+    reads_trees = True
 
     def __init__(
         self, network: Transformer, block_size: int | None = None, for_one_token: Transformer | None = None

@@ -15,7 +15,9 @@ class ShiftedSession:
         self.session = session
         self.texts: list[list[int]] = [[] for _ in range(rows)]
 
-    def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
+    def __call__(
+        self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1, **tree: list[list[int]]
+    ) -> Tensor:
         starts = list(starts)
         for b, row in enumerate(tokens):
             if row:
@@ -24,7 +26,7 @@ class ShiftedSession:
                 starts[b] -= 1
         tokens = [text[start:] if row else [] for row, text, start in zip(tokens, self.texts, starts, strict=True)]
         if not noisy:
-            return self.session(tokens, starts, 0, keep)
+            return self.session(tokens, starts, 0, keep, **tree)
         if keep <= noisy:
             return self.session(tokens, starts, noisy, keep + 1)[:, :-1]
         logits = self.session(tokens, starts, noisy, keep)
@@ -37,6 +39,7 @@ class Shifted:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.context = runner.context
+        self.reads_trees = runner.reads_trees
 
     def open(self, rows: int, length: int) -> ShiftedSession:
         return ShiftedSession(self.runner.open(rows, length), rows)

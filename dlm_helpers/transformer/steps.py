@@ -1,6 +1,7 @@
 """One pass as a function of tensors alone. The same code runs eager, compiled, or captured as a CUDA graph."""
 
 from array import array
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -60,9 +61,20 @@ class StaticStep(nn.Module):
     def forward(self, plan: Tensor, seen: Tensor, wanted: Tensor, *buffers: Tensor) -> Tensor:
         """Attend to the slots `seen`, which count from 0, and return the logits (B, N, V) of N `wanted` columns."""
         tokens, positions, horizons = plan
+        return self.logits(tokens, positions, positions, seen <= horizons[:, None, :, None], wanted, buffers)
+
+    def logits(
+        self,
+        tokens: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        visible: Tensor,
+        wanted: Tensor,
+        buffers: Sequence[Tensor],
+    ) -> Tensor:
+        """Only in a tree is a token's slot not its position."""
         pairs = zip(buffers[::2], buffers[1::2], strict=True)
-        caches = [LayerCache(keys, values, positions, seen.shape[0]) for keys, values in pairs]
-        visible = seen <= horizons[:, None, :, None]
+        caches = [LayerCache(keys, values, slots, visible.shape[-1]) for keys, values in pairs]
         hidden = self.network.hidden(tokens, self.encode(positions), visible, caches, wanted=wanted)
         return linear(hidden, self.network.output_weight)
 

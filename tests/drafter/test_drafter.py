@@ -1,5 +1,7 @@
 import shutil
+import warnings
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +11,6 @@ from hypothesis import strategies as st
 from published import edit_json
 
 import dlm_helpers as dlm
-from dlm_helpers.bench.drafting import fewest_lookup_passes
 from dlm_helpers.cli import main
 from dlm_helpers.drafter import training as drafter_loop
 from dlm_helpers.drafter.data import labels_after, trace_answers, trace_text
@@ -22,6 +23,7 @@ from dlm_helpers.training import loop
 PROMPTS = ["a", "the cat sees", "the river carries a stone over the dog", "under"]
 SMALL = {"answer_tokens": 24, "code_windows": 0, "width": 64, "layers": 2, "shortlist": 100, "block_size": 3}
 SMALL |= {"progress": False, "device": "cpu"}
+TREE = dlm.DraftTree(token_cost=0.01)
 
 
 @pytest.fixture(scope="module")
@@ -47,22 +49,55 @@ def test_it_learns_to_save_passes_and_never_changes_the_text(run):
     _, model = run
     prompts = [*PROMPTS, "naïve café", ""]
     plain = [model.generate(prompt, 24, decoder="autoregressive") for prompt in prompts]
-    for decoder in (None, dlm.Speculative(draft_length=2), dlm.Drafted(threshold=0.5)):
+    for decoder in (None, "speculative", dlm.Speculative(draft_length=2), dlm.Drafted(threshold=0.5), TREE):
         assert [out.tokens for out in model.generate(prompts, 24, decoder=decoder)] == [out.tokens for out in plain]
-    batch, alone = model.generate(prompts, 24), [model.generate(prompt, 24) for prompt in prompts]
+    batch = model.generate(prompts, 24, decoder="speculative")
+    alone = [model.generate(prompt, 24, decoder="speculative") for prompt in prompts]
     assert [(out.tokens, out.passes) for out in batch] == [(out.tokens, out.passes) for out in alone]
     assert sum(out.passes for out in alone[:4]) < 0.5 * sum(out.passes for out in plain[:4])
     assert [len(model.generate(PROMPTS[1], budget).tokens) for budget in (1, 2, 5)] == [1, 2, 5]
 
 
-def test_passes_are_those_of_the_big_model_and_streams_do_not_disturb_each_other(run):
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_after_a_side_branch_the_drafter_reads_the_states_of_the_text_that_won(run, tiny, dtype, monkeypatch):
+    model = dlm.load(tiny("qwen2")[0], "cpu", drafter=run[0], dtype=dtype)
+    asked = []
+    marginals = RowDrafter.marginals
+
+    def recorded(row, text, count):
+        asked.append((text, row.states[: len(text) - 1].clone()))
+        return marginals(row, text, count)
+
+    monkeypatch.setattr(RowDrafter, "marginals", recorded)
+    out = model.generate(PROMPTS[1], 24, decoder=TREE, temperature=0.6, seed=0)
+    assert out.tokens == model.generate(PROMPTS[1], 24, decoder="autoregressive", temperature=0.6, seed=0).tokens
+    final = [len(model.encode_prompt(PROMPTS[1])) + draft.settled for draft in out.drafts]
+    assert any(len(text) not in final for text, _ in asked)
+    for text, states in asked:
+        session = model.runner.open_drafting(1, 200)
+        session([text[:-1]], [0])
+        torch.testing.assert_close(states, session.session.states[0], atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("decoder", ["speculative", TREE])
+def test_a_schema_and_a_penalty_hold_under_the_drafter(run, decoder):
+    options = {"schema": {"type": "array", "prefixItems": [{"const": "the cat"}, {"enum": ["a dog", "a river"]}]}}
+    options |= {"max_new_tokens": 30, "repetition_penalty": 1.2}
+    with warnings.catch_warnings(action="ignore"):
+        ours, plain = (run[1].generate(PROMPTS, decoder=name, **options) for name in (decoder, "autoregressive"))
+    assert [out.tokens for out in ours] == [out.tokens for out in plain]
+
+
+@pytest.mark.parametrize("decoder", ["speculative", TREE])
+def test_passes_are_those_of_the_big_model_and_streams_do_not_disturb_each_other(run, decoder):
     _, model = run
     calls = []
     with model.network.layers[0].register_forward_hook(lambda *_: calls.append(1)):
-        out = model.generate(PROMPTS[1], 24)
+        out = model.generate(PROMPTS[1], 24, decoder=decoder)
     assert out.passes == len(calls)
-    first, second = zip(*zip(model.stream(PROMPTS[1], 24), model.stream(PROMPTS[2], 24), strict=False), strict=True)
-    assert list(first) == list(model.stream(PROMPTS[1], 24))[: len(second)]
+    stream = partial(model.stream, max_new_tokens=24, decoder=decoder)
+    first, second = zip(*zip(stream(PROMPTS[1]), stream(PROMPTS[2]), strict=False), strict=True)
+    assert list(first) == list(stream(PROMPTS[1]))[: len(second)]
 
 
 def test_sampling_keeps_the_models_distribution(run):
@@ -125,7 +160,8 @@ def test_an_interrupted_run_continues_to_the_same_weights(tiny, tmp_path, monkey
 
 def test_a_drafter_opens_only_with_its_own_model(run, tiny, tmp_path):
     folder, model = run
-    assert dlm.load(tiny("qwen2")[0], "cpu", drafter=folder).generate("a", 24).passes == model.generate("a", 24).passes
+    again = dlm.load(tiny("qwen2")[0], "cpu", drafter=folder)
+    assert again.generate("a", 24, decoder=TREE).passes == model.generate("a", 24, decoder=TREE).passes
     with pytest.raises(ValueError, match="whose weights are not those of"):
         dlm.load(tiny("llama")[0], drafter=folder)
     with pytest.raises(ValueError, match="holds a drafter"):
@@ -170,8 +206,3 @@ def test_no_test_request_is_trained_on():
         return {tuple(words[at : at + 5]) for words in map(str.split, texts) for at in range(len(words) - 4)}
 
     assert not phrases(held_out) & phrases(training) and "<" not in "".join(training)
-
-
-def test_the_ceiling_of_prompt_lookup():
-    assert fewest_lookup_passes([1, 2, 3, 4], [5, 6, 7]) == 3
-    assert fewest_lookup_passes([1, 2, 3, 4], [1, 2, 3, 4, 9]) == 2

@@ -25,7 +25,7 @@ def copy_of(tiny, tmp_path):
     return lambda family: shutil.copytree(tiny(family)[0], tmp_path / family)
 
 
-@pytest.mark.parametrize("family", ["llama", "llama3", "mistral", "qwen2"])
+@pytest.mark.parametrize("family", ["llama", "llama3", "mistral", "qwen2", "qwen3"])
 def test_a_causal_model_has_the_logits_and_the_greedy_text_of_transformers(tiny, family):
     folder, theirs = tiny(family)
     model = dlm.load(folder, "cpu")
@@ -95,7 +95,7 @@ def test_any_of_several_end_tokens_stops_an_answer(copy_of):
     [
         ("llama", {"model_type": "gpt2"}, "'gpt2', which is not supported: only llama"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu' is not supported"),
-        ("llama", {"head_dim": 16}, "head_dim=16"),
+        ("llama", {"head_dim": 16}, r"q_proj.weight is \(32, 32\)"),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "'yarn' are not supported"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantized"),
         ("llama", {"hidden_size": "32"}, "wrong kind of value"),
@@ -103,7 +103,8 @@ def test_any_of_several_end_tokens_stops_an_answer(copy_of):
         ("llama", {"num_hidden_layers": 3}, "lack the tensor model.layers.2"),
         ("llama", {"num_hidden_layers": 1}, "unexpected tensor model.layers.1"),
         ("llada", {"alibi": True}, "alibi=True"),
-        ("llada", {"mask_token_id": None}, "id of a mask token"),
+        ("llada", {"mask_token_id": 320}, "the mask's id is 320"),
+        ("qwen3", {"attention_bias": True}, "attention_bias=True"),
         ("bert", {"num_hidden_layers": 3}, "lack bert.encoder.layer.2"),
     ],
 )

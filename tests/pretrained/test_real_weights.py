@@ -5,6 +5,7 @@ import torch
 import transformers
 from published import downloaded
 
+import dlm_helpers as dlm
 from dlm_helpers.training.recipes import CHAT_MODEL
 
 TURNS = [
@@ -28,7 +29,11 @@ def test_smollm2_has_the_logits_and_the_text_of_transformers_in_fewer_passes(cha
     written = theirs.generate(**given, max_new_tokens=32, do_sample=False)[0, given.input_ids.shape[1] :].tolist()
     out = chat.generate(TURNS, 32)
     assert out.tokens == [token for token in written if token != chat.tokenizer.end_id]
-    assert out.passes < chat.generate(TURNS, 32, decoder="ngram").passes
+    tree, chain, ngram = (
+        chat.generate(TURNS, 32, decoder=decoder).passes
+        for decoder in (dlm.DraftTree(token_cost=0.02), "speculative", "ngram")
+    )
+    assert tree <= chain < ngram
 
 
 def test_modernbert_fills_a_gap():

@@ -105,6 +105,8 @@ class CompiledRunner(Runner):
     Later changes to the network's weights do not reach a runner that has built a step.
     """
 
+    reads_trees = False
+
     def __init__(self, network: Transformer, block_size: int | None = None) -> None:
         super().__init__(network, block_size)
         self.builds: dict[str, Build] = {}

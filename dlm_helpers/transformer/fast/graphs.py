@@ -64,6 +64,8 @@ class GraphRunner(Runner):
     `capture` wraps a function of fixed shapes. Without a GPU, `lambda function: function` runs the same steps.
     """
 
+    reads_trees = False
+
     def __init__(
         self, network: Transformer, block_size: int | None = None, capture: Callable[[Function], Function] = Replayed
     ) -> None:

@@ -12,19 +12,22 @@ NARROWEST = 512  # a narrower network loses more to oneDNN's calls than it gains
 MOST_WEIGHTS = 2e9  # a larger is too dear to copy
 
 
-def gains_from_packing(network: Transformer) -> bool:
-    weight = network.embedding
-    suits = weight.is_cpu and weight.dtype == torch.float32 and network.config.width >= NARROWEST
+def can_pack(weight: Tensor) -> bool:
     has_kernels = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
-    return suits and has_kernels and sum(each.numel() for each in network.parameters()) <= MOST_WEIGHTS
+    return has_kernels and weight.is_cpu and weight.dtype == torch.float32
+
+
+def packed(weight: Tensor) -> nn.Parameter:
+    return nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 4), False)
+
+
+def gains_from_packing(network: Transformer) -> bool:
+    suits = can_pack(network.embedding) and network.config.width >= NARROWEST
+    return suits and sum(each.numel() for each in network.parameters()) <= MOST_WEIGHTS
 
 
 def packed_copy(network: Transformer) -> Transformer:
     """For decoding only. It shares the embedding and the gains, and holds the matrices a second time."""
-
-    def packed(weight: Tensor) -> nn.Parameter:
-        return nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 4), False)
-
     replacements = {id(weight): weight for weight in network.parameters()}
     replacements |= {id(weight): packed(weight) for weight in network.layers.parameters() if weight.ndim == 2}
     copied = copy.deepcopy(network, replacements)

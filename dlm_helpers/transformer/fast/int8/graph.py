@@ -58,13 +58,20 @@ class PassGraph(Graph):
         normed = self.op("RMSNormalization", x, self.no_gain, epsilon=self.config.norm_eps)
         return self.product(normed, NORMAL_LIMIT, weight, name=name)
 
+    def normed_heads(self, x: str, gain: Tensor) -> str:
+        heads = self.reshape(x, 0, 0, -1, len(gain))
+        normed = self.op("RMSNormalization", heads, self.constant(gain.float()), epsilon=self.config.norm_eps)
+        return self.reshape(normed, 0, 0, -1)
+
     def attention(self, x: str, layer: RotatedLayer, index: int) -> str:
         config = self.config
         qkv = self.normed_product(x, layer.qkv)
         if layer.qkv_bias is not None:
             qkv = self.op("Add", qkv, self.constant(layer.qkv_bias))
-        kv_width = config.kv_heads * config.head_width
-        q, k, v = self.split(qkv, [config.width, kv_width, kv_width])
+        q, k, v = self.split(qkv, config.qkv_widths)
+        if layer.q_norm is not None and layer.k_norm is not None:
+            q = self.normed_heads(q, layer.q_norm)
+            k = self.normed_heads(k, layer.k_norm)
         q = self.op("RotaryEmbedding", q, "cos", "sin", num_heads=config.heads)
         k = self.op("RotaryEmbedding", k, "cos", "sin", num_heads=config.kv_heads)
         keys = self.op("TensorScatter", f"keys{index}", k, "starts", name=f"new_keys{index}")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ... import Runner, Transformer
 from ...positions import encoding_table
+from ...trees import tree_layout
 from .graph import PassGraph, cache_names
 from .kernels import signed_weights_saturate, start
 from .weights import rotate_stream
@@ -29,7 +30,9 @@ class Int8Session:
         self.binding = runner.runtime.io_binding()
         self.cache = np.zeros((2 * config.layers, rows, 0, config.kv_heads * config.head_width), np.float32)
 
-    def __call__(self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
+    def __call__(
+        self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, parents: Rows | None = None
+    ) -> Tensor:
         self.states = {}
         self.drop_finished(tokens)
         rows = [tokens[b] for b in self.kept]
@@ -45,7 +48,7 @@ class Int8Session:
             firsts += [len(piece) for piece in pieces]
 
         columns = np.array([range(len(row) - keep, len(row)) for row in rows]).clip(0)
-        logits = self.run(rows, firsts, noisy, columns)
+        logits = self.run(rows, firsts, noisy, columns, [parents[b] for b in self.kept] if parents else ())
         if len(rows) == len(tokens):
             return logits
         every_row = logits.new_zeros(len(tokens), *logits.shape[1:])
@@ -65,6 +68,8 @@ class Int8Session:
         if not opening or not all(row[:-spared][:length] == opening for row in rows):
             return 0
         self.use_cache(self.runner.opening_cache, max(map(len, rows)) + NARROWEST)
+        if self.runner.taps:
+            self.states = dict.fromkeys(self.kept, self.runner.opening_states)
         return length
 
     def use_cache(self, known: np.ndarray, slots: int) -> None:
@@ -90,7 +95,9 @@ class Int8Session:
         seen = np.arange(self.cache.shape[2]) <= horizons[:, None, :, None]
         return np.where(seen, np.float32(0), np.float32("-inf"))
 
-    def run(self, rows: Rows, starts: np.ndarray, noisy: int, columns: np.ndarray) -> Tensor:
+    def run(
+        self, rows: Rows, starts: np.ndarray, noisy: int, columns: np.ndarray, parents: Sequence[list[int]] = ()
+    ) -> Tensor:
         """One pass, with rows padded on the right. Returns the logits (B, N, V) at each row's `columns` (B, N)."""
         config = self.config
         runner = self.runner
@@ -101,12 +108,18 @@ class Int8Session:
         ids = torch.tensor([row + [0] * (L - len(row)) for row in rows])
         positions = starts[:, None] + np.arange(L)
         last = starts[:, None] + [[len(row) - 1] for row in rows]
+        sees = self.attention(positions, last, noisy)
+        for b, tree in enumerate(parents):
+            length = len(rows[b])
+            in_tree, offsets = (each.numpy() for each in tree_layout(tree, length))
+            sees[b, 0, :length, starts[b] : starts[b] + length][~in_tree] = -np.inf
+            positions[b, :length] = starts[b] + offsets
         cos, sin = encoding_table(config, runner.slots(needed), ids.device)
         inputs = {
             "embedded": runner.network.embedding[ids].float().numpy(),
             "cos": cos.numpy()[0, 0, positions, config.head_width // 2 :],
             "sin": sin.numpy()[0, 0, positions, config.head_width // 2 :],
-            "sees": self.attention(positions, last, noisy),
+            "sees": sees,
             "starts": starts,
             "wanted": np.array([(b, column) for b, own in enumerate(columns.tolist()) for column in own]),
         }
@@ -143,6 +156,7 @@ class Int8Runner(Runner):
             session([list(opening)], [0])
             self.opening = list(opening)
             self.opening_cache = session.cache[:, :, : len(opening)]
+            self.opening_states = session.states.get(0, torch.empty(0))
 
     def open(self, rows: int, length: int) -> Int8Session:
         return Int8Session(self, rows)

@@ -66,6 +66,8 @@ def to_stream(weight: Tensor, block: int) -> Tensor:
 class RotatedLayer(NamedTuple):
     qkv: Tensor
     qkv_bias: Tensor | None
+    q_norm: Tensor | None
+    k_norm: Tensor | None
     attention_out: Tensor
     gate_up: Tensor
     down: Tensor  # its input follows a product, so that one rotation is left to the pass
@@ -83,6 +85,8 @@ class RotatedLayer(NamedTuple):
         return cls(
             qkv=with_values_rotated(from_stream(layer.qkv, layer.attention_norm).T).T,
             qkv_bias=None if layer.qkv_bias is None else with_values_rotated(layer.qkv_bias.float()),
+            q_norm=layer.q_norm,
+            k_norm=layer.k_norm,
             attention_out=to_stream(layer.attention_out, head_block),
             gate_up=from_stream(layer.gate_up, layer.mlp_norm),
             down=to_stream(layer.down, block_of(config.mlp_width)),

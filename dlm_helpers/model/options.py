@@ -1,0 +1,85 @@
+"""The keywords of `generate`, `stream` and `watch`, checked before any pass."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..decoding.base import Decoder
+from ..decoding.checks import is_number, require_flags
+from ..text.tools import Tool, as_choice, as_tools
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    logprobs: bool = False
+
+    decoder: str | Decoder | None = None
+    effort: str | None = None
+    sliding_window: bool = False
+    prediction: str | None = None
+
+    regex: str | None = None
+    schema: Any = None  # a JSON Schema or a Pydantic model
+    tools: Sequence[Any] | None = None
+    tool_choice: Any = "auto"
+
+    chat: bool | None = None
+    thinking: bool | None = None
+
+    def __post_init__(self) -> None:
+        require_flags(logprobs=self.logprobs, sliding_window=self.sliding_window)
+        if self.thinking is not None:
+            require_flags(thinking=self.thinking)
+        if not is_number(self.repetition_penalty) or not 0 < self.repetition_penalty < math.inf:
+            raise ValueError(f"repetition_penalty must be a positive number, not {self.repetition_penalty!r}")
+        for name in ("regex", "prediction"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ValueError(f"{name} must be a string, not {type(value).__name__}")
+        if self.regex is not None and self.schema is not None:
+            raise ValueError("give regex or schema, not both")
+        if self.calls_tools and self.matches:
+            raise ValueError("tools cannot be combined with a regex or schema, unless tool_choice='none'")
+        if self.stops and self.matches:
+            raise ValueError("stop cannot be combined with a regex or schema, since it could cut a match short")
+
+    @cached_property
+    def stops(self) -> tuple[str, ...]:
+        given = () if self.stop is None else (self.stop,) if isinstance(self.stop, str) else self.stop
+        if not isinstance(given, list | tuple | set) or not all(isinstance(each, str) and each for each in given):
+            raise ValueError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}")
+        return tuple(given)
+
+    @cached_property
+    def described_tools(self) -> list[Tool]:
+        return [] if self.tools is None else as_tools(self.tools)
+
+    @cached_property
+    def choice(self) -> str:
+        return as_choice(self.tool_choice, self.described_tools)
+
+    @property
+    def calls_tools(self) -> bool:
+        return self.choice != "none" and bool(self.described_tools)
+
+    @property
+    def matches(self) -> bool:
+        return self.regex is not None or self.schema is not None
+
+    @property
+    def for_ar_mode(self) -> str | None:
+        """The name of an option that is defined only for text written from left to right."""
+        given = {
+            "repetition_penalty": self.repetition_penalty != 1,
+            "logprobs": self.logprobs,
+            "prediction": self.prediction,
+            "tools": self.calls_tools,
+        }
+        return next((name for name, value in given.items() if value), None)

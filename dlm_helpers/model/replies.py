@@ -1,0 +1,94 @@
+"""From a row's tokens to what the user gets: text that stops where it should, its thought, and its calls."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..decoding.record import Row
+from ..pretrained.template import THINK, THINK_END
+from .forms import Forms
+from .generation import Generation, as_written, draft_text, text_before
+from .options import Options
+
+
+class Frame(NamedTuple):
+    """An answer after a pass."""
+
+    settled: str
+    draft: str  # what may still change, with ░ at open positions
+    tokens: int
+    passes: int
+    seconds: float
+
+
+def before_stop(text: str, stops: tuple[str, ...]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+
+def without_begun_stop(text: str, stops: tuple[str, ...]) -> str:
+    begun = (size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+    return text[: len(text) - max(begun, default=0)]
+
+
+class Replies:
+    """For one call's options."""
+
+    def __init__(self, forms: Forms, options: Options, spacing: tuple[str, ...] = ()) -> None:
+        self.forms = forms
+        self.tokenizer = forms.tokenizer
+        self.options = options
+        self.spacing = spacing
+
+    def written(self, row: Row, tokens: list[int]) -> str:
+        return as_written(self.tokenizer.decode_after(text_before(row), tokens), row)
+
+    def holds_stop(self, row: Row, tokens: list[int]) -> bool:
+        text = self.written(row, tokens)
+        return any(stop in text for stop in self.options.stops)
+
+    def thought_length(self, row: Row, tokens: list[int]) -> int:
+        """Only an answer with a form has its thought set apart."""
+        return self.forms.thought_length(row.prompt, tokens) if self.options.matches or self.options.calls_tools else 0
+
+    def text(self, row: Row) -> str:
+        thought = self.thought_length(row, row.tokens)
+        text = before_stop(self.written(row, row.tokens[thought:]), self.options.stops)
+        return text.lstrip("\n") if thought else text
+
+    def unfinished_text(self, row: Row, tokens: list[int]) -> str:
+        thought = self.thought_length(row, tokens)
+        text = as_written(draft_text(tokens[thought:], self.tokenizer, before=text_before(row)), row)
+        return text.lstrip("\n") if thought else text
+
+    def frame(self, row: Row) -> Frame:
+        """Under `stop` no draft is shown, since any piece of one might belong to a stop string."""
+        latest = row.drafts[-1]
+        draft = ""
+        if row.finish_reason:
+            settled = self.text(row)
+        elif self.options.stops:
+            settled = without_begun_stop(self.unfinished_text(row, row.tokens), self.options.stops)
+        else:
+            whole = self.unfinished_text(row, [*row.tokens, *latest.pending])
+            settled = whole[: len(self.unfinished_text(row, row.tokens))]
+            draft = whole[len(settled) :]
+        return Frame(settled, draft, len(row.tokens), row.passes, latest.seconds)
+
+    def finished(self, row: Row) -> Generation:
+        options = self.options
+        out = Generation.of(row, self.tokenizer, self.spacing)
+        if not (options.stops or options.matches or options.calls_tools):
+            return out
+        thought = self.tokenizer.decode(row.tokens[: self.thought_length(row, row.tokens)])
+        thought = thought.removeprefix(THINK).removesuffix(THINK_END).strip()
+        out = replace(out, text=self.text(row), thinking=thought, schema=options.schema)
+        if options.matches:  # our automaton always leaves a match
+            return replace(out, cut_short=row.finish_reason == "length" and row.constraint is None)
+        return self.with_calls(out, row) if options.calls_tools else out
+
+    def with_calls(self, out: Generation, row: Row) -> Generation:
+        calls = self.forms.calls_in(self.options, row.prompt, row.tokens)
+        if not calls:
+            return replace(out, cut_short=calls is None)
+        form = self.forms.call_format
+        shown = self.tokenizer.show(row.tokens[self.thought_length(row, row.tokens) :])
+        return replace(out, calls=calls, prose=shown.partition(form.tag or form.opening + calls[0]["name"])[0].strip())

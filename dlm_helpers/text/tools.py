@@ -1,0 +1,128 @@
+"""Tools that a model may call: their descriptions, how a call is written, and the grammar of an answer with calls."""
+
+import inspect
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .grammars import Engine, json_rule
+from .json_schemas import as_schema, for_writing, is_pydantic
+from .messages import Message
+
+Tool = dict[str, Any]  # a name, a description and parameters
+CHOICES = ("auto", "required", "none")
+TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+INSTRUCTION = (
+    "You can call these functions:\n{tools}\n\nTo call one, reply with only this JSON:\n"
+    '{{"name": "function name", "arguments": {{"parameter": value}}}}\n'
+    "If no function is needed, or its result is already given, answer in plain words."
+)
+
+
+class CallFormat(NamedTuple):
+    """Calls are written as: opening, name, middle, arguments, (between, name, middle, arguments)..., closing."""
+
+    opening: str
+    middle: str
+    between: str | None  # None if an answer holds only one call
+    closing: str
+
+    @property
+    def tag(self) -> str:
+        """What marks a call out from other text, if anything does."""
+        return found[0] if (found := TAG.match(self.opening)) else ""
+
+
+JSON_LINES = CallFormat('{"name": "', '", "arguments": ', '}\n{"name": "', "}")  # as `text_with_calls` has them
+
+
+def described(tool: Any) -> Tool:
+    if isinstance(tool, Mapping):
+        fields = tool.get("function", tool)
+        if not isinstance(fields, Mapping):
+            raise ValueError("its 'function' must be a dictionary")
+        name = fields.get("name")
+        description = fields.get("description")
+        parameters = fields.get("parameters") or fields.get("input_schema") or fields.get("inputSchema") or {}
+    elif is_pydantic(tool) or inspect.isroutine(tool):
+        from pydantic import PydanticUserError, TypeAdapter
+
+        name = tool.__name__
+        description = inspect.cleandoc(tool.__doc__ or "")
+        try:
+            parameters = TypeAdapter(tool).json_schema()
+        except (PydanticUserError, NameError) as error:
+            raise ValueError(f"its types have no JSON form: {str(error).partition('.')[0]}") from None
+    else:
+        raise ValueError(f"it must be a dictionary, a typed function or a Pydantic model, not {type(tool).__name__}")
+
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+        raise ValueError(f"it needs a name of letters, digits, _, . and -, not {name!r}")
+    parameters = as_schema(parameters)
+    if "$ref" not in parameters:
+        parameters = {"type": "object", "properties": {}} | parameters
+    if parameters.get("type", "object") != "object":
+        raise ValueError("its parameters must be an object, so that each is given by name")
+    return {"name": name, "description": str(description or ""), "parameters": parameters}
+
+
+def as_tools(given: Any) -> list[Tool]:
+    if not isinstance(given, list | tuple):
+        raise ValueError(f"tools must be a list, not {type(given).__name__}")
+    tools: list[Tool] = []
+    for index, tool in enumerate(given):
+        try:
+            tools.append(described(tool))
+        except ValueError as error:
+            raise ValueError(f"tool {index}: {error}") from None
+        if any(each["name"] == tools[-1]["name"] for each in tools[:-1]):
+            raise ValueError(f"two tools are named {tools[-1]['name']!r}")
+    return tools
+
+
+def as_choice(given: Any, tools: Sequence[Tool]) -> str:
+    """One of `CHOICES`, or a tool's name, which OpenAI's clients wrap in a dictionary."""
+    if isinstance(given, Mapping) and isinstance(function := given.get("function", given), Mapping):
+        given = function.get("name", given)
+    known = [*CHOICES, *(tool["name"] for tool in tools)]
+    if given not in known:
+        raise ValueError(f"tool_choice must be one of {', '.join(known)}, not {given!r}")
+    if not tools and given == "required":
+        raise ValueError("tool_choice='required' needs tools")
+    return str(given)
+
+
+def with_instruction(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
+    """For a template that knows no tools: the system message describes them, and the user reports their results."""
+    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    system = [each["content"] for each in messages[:1] if each["role"] == "system"]
+    turns = [{"role": "system", "content": "\n\n".join([*system, INSTRUCTION.format(tools=listed)])}]
+    for each in messages[len(system) :]:
+        result = {"role": "user", "content": f"The function returned: {each['content']}"}
+        turns.append(result if each["role"] == "tool" else each)
+    return turns
+
+
+def call_rules(engine: Engine, form: CallFormat, tools: Sequence[Tool], choice: str) -> list[str]:
+    """The rule `answer`. Each call's arguments are captured under the number of its tool."""
+    literal = engine.literal
+    chosen = [(index, tool) for index, tool in enumerate(tools) if choice in (*CHOICES, tool["name"])]
+    rules = [
+        f'arguments_{index}[capture="{index}"]: {json_rule(for_writing(tool["parameters"]))}' for index, tool in chosen
+    ]
+    calls = (f"{literal(tool['name'] + form.middle)} arguments_{index}" for index, tool in chosen)
+    rules.append(f"call: {' | '.join(calls)}")
+    more = f"({literal(form.between)} call)*" if form.between and choice in CHOICES else ""
+    rest = f"{more} {literal(form.closing)}"
+
+    if choice != "auto":
+        return [*rules, f"answer: {literal(form.opening)} call {rest}"]
+    if form.tag:
+        rules.append(engine.text_until("lead", form.tag))
+        return [*rules, f"answer: TEXT | lead {literal(form.opening.removeprefix(form.tag))} call {rest}"]
+    # With no tag, JSON is a call only once it has named a tool.
+    for index, tool in chosen:
+        rules.append(engine.text_until(f"lead_{index}", form.opening + tool["name"] + form.middle[:1]))
+    firsts = " | ".join(f"lead_{index} {literal(form.middle[1:])} arguments_{index}" for index, _ in chosen)
+    return [*rules, f"answer: TEXT | ({firsts}) {rest}"]
