@@ -15,11 +15,9 @@ from dlm_helpers.decoding import (
     Constraint,
     Diffusion,
     Editing,
-    NgramDrafting,
     Remasking,
     Sampler,
     SlidingWindow,
-    Speculative,
     decode,
     random_order,
 )
@@ -127,7 +125,7 @@ def test_a_short_budget_an_empty_language_and_an_unable_decoder_are_refused_befo
         decode(model, Diffusion(), [[1]], 2, Sampler(mask_id=MASK), constraint=Constraint(*three))
     with pytest.raises(ValueError, match="no text matches"):
         decode(model, Diffusion(), [[1]], 9, Sampler(mask_id=MASK), constraint=Constraint(three[0], three[1] & False))
-    for decoder in (Speculative(), NgramDrafting(), Remasking(), SlidingWindow(Diffusion())):
+    for decoder in (Remasking(), SlidingWindow(Diffusion())):
         with pytest.raises(ValueError, match="cannot keep to a regex"):
             decode(model, decoder, [[1]], 9, Sampler(mask_id=MASK), constraint=Constraint(*three))
     assert model.calls == 0

@@ -24,8 +24,7 @@ def test_a_draft_that_splits_a_character_displays(character):
     holed = [[*tokens[:at], MASK, *tokens[at + 1 :]] for at in range(1, len(tokens) - 1)]
     assert len(holed) == len(character.encode())
     for draft in holed:
-        shown = draft_text(draft, TOKENIZER)
-        assert "\ufffd" in shown and shown.replace("\ufffd", "") == "a░b"
+        assert draft_text(draft, TOKENIZER) == "a░b"
     drafts = [*(Draft(1, tuple(draft[1:]), 1) for draft in holed), Draft(len(tokens), (), 1)]
     out = dlm.Generation(text, tokens, len(drafts), 1, "stop", drafts, TOKENIZER)
     assert {"".join(piece for piece, _ in cells_after(out, count)) for count in range(out.passes + 1)} == {text}

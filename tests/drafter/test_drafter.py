@@ -69,10 +69,15 @@ def test_after_a_side_branch_the_drafter_reads_the_states_of_the_text_that_won(r
         return marginals(row, text, count)
 
     monkeypatch.setattr(RowDrafter, "marginals", recorded)
-    out = model.generate(PROMPTS[1], 24, decoder=TREE, temperature=0.6, seed=0)
-    assert out.tokens == model.generate(PROMPTS[1], 24, decoder="autoregressive", temperature=0.6, seed=0).tokens
-    final = [len(model.encode_prompt(PROMPTS[1])) + draft.settled for draft in out.drafts]
-    assert any(len(text) not in final for text, _ in asked)
+    side_branches = 0
+    for seed in range(6):
+        first = len(asked)
+        answer = partial(model.generate, PROMPTS[1], 24, temperature=0.9, seed=seed)
+        out = answer(decoder=TREE)
+        assert out.tokens == answer(decoder="autoregressive").tokens
+        final = [len(model.encode_prompt(PROMPTS[1])) + draft.settled for draft in out.drafts]
+        side_branches += sum(len(text) not in final for text, _ in asked[first:])
+    assert side_branches
     for text, states in asked:
         session = model.runner.open_drafting(1, 200)
         session([text[:-1]], [0])

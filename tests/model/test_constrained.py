@@ -61,7 +61,7 @@ def test_a_grid_keeps_its_clues_under_a_regex(decoder):
     [
         ("joint", {"regex": "a", "schema": SCHEMA}, "not both"),
         ("joint", {"regex": re.compile("a")}, "regex must be a string"),
-        ("joint", {"regex": "a", "decoder": "speculative"}, "Speculative cannot keep"),
+        ("mdlm", {"regex": "a", "decoder": dlm.Remasking()}, "Remasking cannot keep"),
         ("joint", {"regex": "a", "sliding_window": True}, "SlidingWindow cannot keep"),
         ("sedd", {"regex": "a", "decoder": "euler"}, "decoder='diffusion'"),
     ],

@@ -82,4 +82,4 @@ def test_an_eager_model_pickles_and_another_says_what_to_do(programs, tiny):
 )
 def test_a_refused_schema_names_the_real_cause(models, schema, cause):
     with pytest.raises(ValueError, match=cause):
-        models["ar"].generate(schema=schema)
+        models["joint"].generate(schema=schema, decoder="diffusion")

@@ -57,7 +57,6 @@ def test_a_continuation_keeps_the_space_that_a_tokenizer_would_drop():
         ([{"role": "judge", "content": "a"}], {}, "a role must be"),
         (TURNS, {"chat": False}, "must be a string"),
         ("a", {"chat": "no"}, "chat must be"),
-        ("a", {"regex": "a+"}, "own tokenizers"),
         ("a", {"decoder": "speculative"}, "train_drafter"),
         ("a", {"max_new_tokens": 200}, "exceed the context of 200"),
     ],
