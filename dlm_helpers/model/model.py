@@ -121,8 +121,11 @@ class Model:
     def _passes(self, decoder: Decoder, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         """In int8, PyTorch keeps to one thread: its idle ones would spin on the cores that the next pass needs."""
         passes = run_passes(self.runner, decoder, rows, sampler)
+        if self.dtype != torch.int8:
+            yield from passes
+            return
         while True:
-            with one_thread() if self.dtype == torch.int8 else nullcontext():
+            with one_thread():
                 if next(passes, FINISHED) is FINISHED:
                     return
             yield

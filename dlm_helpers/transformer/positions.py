@@ -32,7 +32,8 @@ def encode_positions(positions: Tensor, config: TransformerConfig) -> Encoding:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate each pair (x[i], x[i + K/2]) by its angle."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
+    rotated = torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+    return rotated if rotated.dtype == x.dtype else rotated.to(x.dtype)  # even an idle `to` takes microseconds
 
 
 @lru_cache(maxsize=8)

@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
+from typing import ParamSpec
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,18 @@ from .trees import tree_layout
 
 Rows = list[list[int]]
 USUAL_TEXT = 1024  # tokens. A published model's whole context would be a huge cache
+Arguments = ParamSpec("Arguments")
+
+
+def without_gradients(call: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
+    """A cache is written in place. Decoders have gradients off already, and need not pay for `no_grad` in each pass."""
+    guarded = torch.no_grad()(call)
+
+    @wraps(call)
+    def chosen(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
+        return (guarded if torch.is_grad_enabled() else call)(*args, **kwargs)
+
+    return chosen
 
 
 class BatchSession:
@@ -34,7 +47,7 @@ class BatchSession:
         self.spare = buffers[0].shape[2] - 1
         self.count_to = cache(partial(torch.arange, device=buffers[0].device))
 
-    @torch.no_grad()  # a cache is written in place
+    @without_gradients
     def __call__(
         self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, parents: Rows | None = None
     ) -> Tensor:
@@ -97,7 +110,7 @@ class SoloSession:
         buffers = network.embedding.new_empty(config.layers, 2, 1, config.kv_heads, slots, config.head_width)
         self.caches = [LayerCache(keys, values) for keys, values in buffers]
 
-    @torch.no_grad()  # a cache is written in place
+    @without_gradients
     def __call__(
         self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, parents: Rows | None = None
     ) -> Tensor:
