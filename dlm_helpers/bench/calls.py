@@ -24,12 +24,6 @@ TURN = 20  # requests
 NGRAM_GRID = [{"draft_length": length, "shortest_own": own} for length in (4, 7, 11) for own in (1, 3, 6)]
 
 
-def trained_folder(name: str) -> Path:
-    if not (folder := Path("runs", name)).is_dir():
-        raise FileNotFoundError(f"there is no {folder}; `dlm train {name}` makes it")
-    return folder
-
-
 def summary(results: dict[str, list[Generation]], examples: Sequence[Example], default: str) -> dict[str, Settings]:
     """Every entry answers the same requests, so intervals come from the differences request by request."""
     calls = task("calls")
@@ -57,8 +51,8 @@ def bench_calls(device: str | None, count: int | None = None) -> dict[str, Any]:
     calls = task("calls")
     examples = calls.examples(count) if count else calls.every_example("test")
     tuning = [example.prompt for example in calls.examples(min(TUNING_PROMPTS, len(examples) // 2), "validation")]
-    model = load(trained_folder("calls"), device, dtype="int8")
-    twin = load(trained_folder("calls-ar"), device, dtype="int8")
+    model = load("calls", device, dtype="int8")
+    twin = load("calls-ar", device, dtype="int8")
     options: Settings = {"max_new_tokens": calls.max_new_tokens}
     ours = line_up(model, twin, ["ngram", "diffusion", "speculative", "overlapped"])
     ngram = fastest(NGRAM_GRID, ours[NGRAM].with_settings, tuning, 1, options)

@@ -67,7 +67,9 @@ class Decoders:
         self.recipe = recipe
         self.traits = traits
         self.first = "tree" if Ability.DRAFTER in traits.abilities else recipe.method.decoder
-        self.default = "diffusion" if traits.settled and recipe.method.has_both_modes else self.first
+        self.default = self.first
+        if recipe.task and recipe.method.has_both_modes:
+            self.default = task(recipe.task).default_decoder or ("diffusion" if traits.settled else self.first)
 
     def can_use(self, decoder: Decoder) -> bool:
         return decoder.needs <= self.traits.abilities

@@ -47,6 +47,7 @@ class Task:
     temperature = 0.0  # at which the task is scored: above 0 where answers should vary
     cells = 0  # of a grid, whose prompt and answer have one character for each
     finite = False  # whether its examples are a data set, and not an endless stream
+    default_decoder: str | None = None  # of a joint model, if the usual one does not suit it
     effort_levels: EffortLevels = ()  # if the usual ones do not suit it
 
     @property

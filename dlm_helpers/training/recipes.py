@@ -58,10 +58,10 @@ _CALLS = Recipe(
     lora=8,
     shifted=True,
     context=192,
-    positions=1_180_000,
-    ar_steps=800,
+    positions=1_250_000,
+    ar_steps=640,
     batch_size=8,
-    learning_rate=0.01,
+    learning_rate=0.004,
     weight_decay=0.0,
     block_size=16,
     blocks=2,
@@ -86,5 +86,5 @@ RECIPES = {
     "python-ar": replace(_PYTHON, objective="ar", steps=3060),
     "python-mdlm": Recipe(objective="mdlm", size="small", batch_size=64, steps=4000),  # five times its twin's compute
     "calls": _CALLS,
-    "calls-ar": replace(_CALLS, objective="ar", shifted=False, ar_steps=0),
+    "calls-ar": replace(_CALLS, objective="ar", shifted=False, ar_steps=0, positions=1_251_000),
 }

@@ -1,0 +1,56 @@
+"""The race on people's own requests."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from published import downloaded, public_task
+
+from dlm_helpers import Example
+from dlm_helpers.bench.calls import describe_calls, summary
+from dlm_helpers.measure import accuracy
+from dlm_helpers.measure.lineup import DIFFUSION, TWIN
+
+
+def answer(city, passes, seconds):
+    text = json.dumps({"name": "GetWeather", "arguments": {"city": city}})
+    return SimpleNamespace(text=text, tokens=[0] * 12, passes=passes, seconds=seconds)
+
+
+def test_the_summary_pairs_each_request_with_the_twins():
+    examples = [Example(f"Rain in {city}?", answer(city, 0, 0).text) for city in ("Oslo", "Lima")]
+    results = {
+        TWIN: [answer("Oslo", 13, 0.4), answer("Lima", 13, 0.8)],
+        DIFFUSION: [answer("Oslo", 2, 0.1), answer("Rome", 4, 0.2)],
+    }
+    rows = summary(results, examples, DIFFUSION)
+    ours = rows[DIFFUSION]
+    assert (ours["accuracy"][0], ours["accuracy_over_twin"][0]) == (0.5, -0.5)
+    assert (ours["tokens_per_pass"][0], ours["tokens_per_second"]) == pytest.approx((4, 80))
+    assert ours["speedup"] == pytest.approx((4, 4, 4)) == rows[TWIN]["default_over_it"]
+
+    settings = {"draft_length": 7, "shortest_own": 3}
+    report = {"prompts": 2, "ngram_settings": settings, "default": DIFFUSION, "rows": rows, "absent": "llama.cpp"}
+    assert "Left out: llama.cpp." in describe_calls(report) and "4.00x" in describe_calls(report)
+
+
+@pytest.fixture(scope="module")
+def calls():
+    return downloaded("calls", dtype="int8")
+
+
+def test_the_shipped_model_answers_a_request_of_our_own_in_few_passes(calls):
+    out = calls.generate("Any chance of snow in Tromsø on Friday?")
+    arguments = {"condition_description": "snow", "city": "Tromsø", "timeRange": "Friday"}
+    assert json.loads(out.text) == {"name": "GetWeather", "arguments": arguments}
+    assert len(out.tokens) > 3 * out.passes
+
+
+def test_its_verified_decoders_write_its_ar_text_which_is_mostly_right(calls):
+    task = public_task("calls")
+    examples = task.examples(12, "validation")
+    prompts = [example.prompt for example in examples]
+    plain = [out.text for out in calls.generate(prompts, decoder="autoregressive")]
+    for decoder in ("speculative", "overlapped", "tree", "ngram"):
+        assert [out.text for out in calls.generate(prompts[:4], decoder=decoder)] == plain[:4]
+    assert accuracy(task, examples, plain)[0] >= 2 / 3
