@@ -13,7 +13,7 @@ from .common.devices import hardware, resolve_device
 from .common.files import new_run_folder
 from .common.functions import load_function
 from .common.hub import settle_progress_bars
-from .common.shipped import FIGURES, NOTEBOOKS, PRESETS
+from .common.shipped import CHECKPOINTS, FIGURES, NOTEBOOKS, PRESETS
 from .display import Animation, use_style
 from .measure.rows import ROWS_SUFFIX, data_hash, write_rows
 from .model import Model
@@ -60,6 +60,19 @@ class NotebookRun:
         if self.preset == "full":
             return train(name, out=self.folder / name, device=self.device, seed=self.seed)
         return load(name, self.device, dtype="float32")
+
+    def folder_of(self, name: str) -> Path:
+        """Of the shipped checkpoint or, at the `full` preset, of one retrained by its recipe."""
+        if self.preset != "full":
+            return CHECKPOINTS / name
+        self.model(name)
+        return self.folder / name
+
+    def adapted(self, name: str) -> Model | None:
+        """Shipped adapters on their base, in int8 on a CPU. As `published`, it is None if the base cannot be had."""
+        if self.preset == "full" and not self.published(str(RECIPES[name].pretrained)):
+            return None
+        return self.published(str(self.folder_of(name)), dtype="int8" if self.device.type == "cpu" else "float32")
 
     def checkpoint(self, source: str, objective: str, task: str | None = None) -> Model:
         """A user's checkpoint, which must be of the kind that the notebook is about."""

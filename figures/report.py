@@ -1,6 +1,7 @@
 """Rewrite the generated parts of the documents, from the result files and the checkpoints."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from dlm_helpers.bench.rivals import rivals_table
 from dlm_helpers.common.shipped import CHECKPOINTS, DRAFTERS, FIGURES, ROOT
 from dlm_helpers.measure.cells import describe_hardware, markdown_table, with_range
 from dlm_helpers.measure.lineup import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE, TWIN
+from dlm_helpers.training.checkpoint import CONFIG, expected_shapes, read_config
 
 PUBLISHED = "bench-amd-epyc-2-threads"  # the machine whose results the documents show, unless they name another
 GPU = "bench-nvidia-h100-80gb-hbm3"
-OWN_FILES = {name: name for name in ("pretrained", "int8", "schemas", "editing", "limits")}  # from any machine
+OWN_FILES = {name: name for name in ("calls", "pretrained", "int8", "schemas", "editing", "limits")}  # any machine
 OWN_FILES["shakespeare"] = "training"
 
 
@@ -38,6 +40,22 @@ def headline(parts: dict[str, Any]) -> str:
                 **{decoder: cell(part, decoder) for decoder in (TWIN, NGRAM, SPECULATIVE, OVERLAPPED, DIFFUSION)},
             }
             for part, title in (titles | {"python": "Open text"}).items()
+        ]
+    )
+
+
+def calls_headline() -> str:
+    rows = read_results(FIGURES / "calls.json")["parts"]["calls"]["rows"]
+    return markdown_table(
+        [
+            {
+                "Decoder": label,
+                "Exact calls": with_range(row["accuracy"], ".0%"),
+                "Tokens a pass": f"{row['tokens_per_pass'][0]:.1f}",
+                "Speed": f"{row['speedup'][0]:.1f}x",
+            }
+            for label, row in rows.items()
+            if label != OVERLAPPED and "lookup" not in label
         ]
     )
 
@@ -105,12 +123,13 @@ def lengths_table() -> str:
 
 
 def model_card(name: str) -> dict[str, str]:
-    model = dlm.load(name, "cpu")
-    training = model.training
+    """From its files alone, so that adapters need no download."""
+    config = read_config(CHECKPOINTS / name / CONFIG)
+    training = config.training
     return {
         "Name": f"`{name}`",
-        "Objective": model.recipe.objective,
-        "Parameters": f"{sum(weight.numel() for weight in model.network.parameters()):,}",
+        "Objective": config.recipe.objective,
+        "Trained parameters": f"{sum(map(math.prod, expected_shapes(config).values())):,}",
         "Data": training["data"]["source"],
         "Steps": f"{training['steps']:,}",
         "Compute (million positions)": f"{training['positions'] / 1e6:.1f}",
@@ -155,6 +174,7 @@ def sections() -> dict[str, str]:
     described |= {part: from_own_file(name, part) for name, part in OWN_FILES.items()}
     return described | {
         "hardware": f"Measured on: {describe_hardware(bench['hardware'])}.",
+        "calls_headline": calls_headline(),
         "headline": headline(bench["parts"]),
         "rivals": against_rivals(bench["parts"]),
         "gpu_hardware": f"Measured on: {describe_hardware(gpu['hardware'])}.",
