@@ -32,7 +32,7 @@ def test_qwen3_has_the_logits_of_transformers_through_a_cache(tiny, options, err
 
 def test_qwen3_takes_adapters_and_goes_back_to_transformers(tiny, book, tmp_path):
     settings = {name: TINY[name] for name in ("context", "batch_size", "blocks", "progress", "device")}
-    dlm.train(book, pretrained=tiny("qwen3")[0], lora=2, steps=3, out=tmp_path / "run", **settings)
+    dlm.train(book, pretrained=tiny("qwen3")[0], lora=2, steps=30, out=tmp_path / "run", **settings)
     model = dlm.load(tmp_path / "run", "cpu")
     model.save_pretrained(tmp_path / "merged")
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
