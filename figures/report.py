@@ -174,6 +174,7 @@ def sections() -> dict[str, str]:
     described |= {part: from_own_file(name, part) for name, part in OWN_FILES.items()}
     return described | {
         "hardware": f"Measured on: {describe_hardware(bench['hardware'])}.",
+        "int8_without_vnni": from_own_file("int8-without-vnni", "int8"),
         "calls_headline": calls_headline(),
         "headline": headline(bench["parts"]),
         "rivals": against_rivals(bench["parts"]),
