@@ -4,6 +4,7 @@ import gzip
 import json
 from typing import Any
 
+from ..drafter.public import to_complete
 from ..records.public import PublicFile
 
 MT_BENCH = PublicFile(
@@ -34,10 +35,6 @@ def spread(items: list[Any], count: int) -> list[Any]:
 
 def rows_of(content: bytes, count: int) -> list[Any]:
     return spread([json.loads(line) for line in content.splitlines()], count)
-
-
-def to_complete(source: str) -> str:
-    return f"Complete this Python code.\n```python\n{source}\n```"
 
 
 def mt_bench(count: int) -> list[str]:

@@ -36,7 +36,16 @@ TRAIN_SETTINGS: dict[str, dict[str, Any]] = {
     "lora": {"type": int, "metavar": "RANK", "help": "with --pretrained: train adapters, and leave its weights frozen"},
     "start": {"metavar": "MODEL", "help": "a model of ours to start from: a shipped name or a folder"},
 }
-DRAFTER_SETTINGS = ("answers", "answer_tokens", "code_windows", "steps", "block_size", "width", "layers", "seed")
+DRAFTER_COUNTS = ("answers", "answer_tokens", "code_windows", "steps", "block_size", "width", "layers", "seed")
+DRAFTER_SETTINGS: dict[str, dict[str, Any]] = {
+    **{name: {"type": int, "metavar": "N"} for name in DRAFTER_COUNTS},
+    "learning_rate": {"type": float, "metavar": "RATE"},
+    "start": {"metavar": "DRAFTER", "help": "a shipped name or a folder to start from; it may be a smaller model's"},
+    "start_model": {"metavar": "DIR", "help": "the model of that drafter, if it is another and not on the hub"},
+    "public": {"action": "store_true", "help": "mix public instructions and word problems into the default prompts"},
+    "int8": {"action": "store_true", "help": "let the model answer in int8, which is faster on a CPU"},
+    "sequential": {"action": argparse.BooleanOptionalAction, "help": "with the sequential head (default: yes)"},
+}
 
 
 def train_command(args: argparse.Namespace) -> int:
@@ -80,8 +89,8 @@ def add_commands(commands: Any) -> None:
     drafter = add_command(commands, "drafter", drafter_command, summary)
     drafter.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     drafter.add_argument("--prompts", metavar="FILE", help="one on each line (default: generated ones)")
-    for name in DRAFTER_SETTINGS:
-        drafter.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N")
+    for name, options in DRAFTER_SETTINGS.items():
+        drafter.add_argument(f"--{name.replace('_', '-')}", **options)
     drafter.add_argument("--out", type=expanded, metavar="DIR", help="default: runs/MODEL-drafter")
 
     for parser in (training, drafter):

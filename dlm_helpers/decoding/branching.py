@@ -14,6 +14,7 @@ from .pace import Costs, Pace, measured_costs
 from .protocols import CachedModel, DraftingModel
 from .record import Row
 from .sampling import Sampler
+from .trees import independent
 
 CHILDREN = 8  # the most tokens that are tried at one position
 LARGEST_TREE = 1024
@@ -39,7 +40,7 @@ class PromptLookup(Lossless):
     def forest(self, model: Any, session: Any, rows: list[Row], sampler: Sampler) -> Forest:
         drafter_cost = USUAL_DRAFT_COST if hasattr(model, "open_drafting") else 0.0
         costs = measured_costs(model) if self.token_cost is None else Costs(self.token_cost, drafter_cost)
-        branches = hasattr(session, "marginals") or getattr(model, "reads_trees", False)
+        branches = hasattr(session, "forecast") or getattr(model, "reads_trees", False)
         forest = Forest(session, rows, sampler, Pace(costs, len(rows)), branches)
         forest.grow(self.size)
         return forest
@@ -54,7 +55,7 @@ class PromptLookup(Lossless):
 
 @dataclass(frozen=True, kw_only=True)
 class DraftedTree(PromptLookup):
-    """A drafter gives a distribution for each position of a block. The likeliest paths through them join the copies."""
+    """A drafter gives the chance of each path through a block. The likeliest paths join the copies."""
 
     needs = frozenset({Ability.NEXT_TOKEN, Ability.DRAFTER})
 
@@ -67,7 +68,7 @@ class DraftedTree(PromptLookup):
             for b, grower in forest.open():
                 session.remember(b, grower.start, grower.columns)
                 if drafting:
-                    grower.marginals = session.marginals(b, grower.text, CHILDREN)[grower.unread :]
+                    grower.forecast = session.forecast(b, grower.text, CHILDREN)
             forest.grow(self.size)
             yield
 
@@ -109,4 +110,4 @@ class DraftTree(PromptLookup):
         chances, tokens = logits.softmax(-1, dtype=torch.float32).topk(min(CHILDREN, logits.shape[-1]))
         for b, grower in forest.open():
             positions = zip(tokens[b].tolist(), chances[b].tolist(), strict=True)
-            grower.marginals = [dict(zip(*each, strict=True)) for each in positions][grower.unread :]
+            grower.forecast = independent([dict(zip(*each, strict=True)) for each in positions])

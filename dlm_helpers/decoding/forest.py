@@ -17,9 +17,9 @@ from .pace import Pace
 from .protocols import Grammar
 from .record import Row
 from .sampling import Sampler
-from .trees import ROOT, Path, Tree, grow, walk
+from .trees import ROOT, Forecast, Path, Tree, grow, independent, walk
 
-Marginals = list[dict[int, float]]  # for each coming position, its likeliest tokens and their chances
+NO_FORECAST = independent([])
 
 
 def within(grammar: Grammar, answer: list[int], chances: dict[int, float]) -> dict[int, float]:
@@ -38,14 +38,14 @@ class Grower:
         self.uniforms = [] if sampler.greedy else sampler.uniform(torch.empty(row.budget)).tolist()  # by position
         self.prediction = Prediction(row.prediction)
         self.tentative: list[int] = []
-        self.marginals: Marginals = []  # of what follows the tentative tokens
+        self.forecast: Forecast = NO_FORECAST  # of what follows `text`
         self.tree = Tree([], [])
         self.promised = 0.0  # the number of its nodes that should be accepted
         # Of the latest pass:
         self.start = 0
         self.columns: list[int] = []  # those of its tokens that were accepted, from position `start` on
         self.text: list[int] = []  # as far as it chose
-        self.unread = 0  # the tokens that a grammar then forced
+        self.unread: Path = ()  # the tokens that a grammar then forced
 
     def grow(self, size: int, floor: float, branches: bool) -> None:
         row = self.row
@@ -55,7 +55,7 @@ class Grower:
 
         def children(path: Path) -> dict[int, float]:
             at = len(path)
-            chances = dict(self.marginals[at]) if at < min(len(self.marginals), depth) else {}
+            chances = dict(self.forecast(self.unread + path)) if at < depth else {}
             for copy in copies:
                 if at < len(copy.tokens) and tuple(copy.tokens[:at]) == path:
                     chances[copy.tokens[at]] = max(chances.get(copy.tokens[at], 0), copy.chance(at))
@@ -91,8 +91,8 @@ class Grower:
         row.advance(chosen[: on_trunk + 1], cached=on_trunk)
         final = len(row.prompt) + len(row.tokens)
         self.tentative = self.text[final:]
-        self.unread = max(final - len(self.text), 0)
-        self.marginals = []
+        self.unread = tuple((row.prompt + row.tokens)[len(self.text) :])
+        self.forecast = NO_FORECAST
         return accepted
 
 

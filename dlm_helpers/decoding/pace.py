@@ -37,7 +37,7 @@ def measured_costs(model: Any) -> Costs:
         wide = least_seconds(lambda: session([[0] * (width + 1)], [0], keep=width + 1).sum().item())
         if drafts:
             session.remember(0, 0, [0])
-        draft = least_seconds(lambda: session.marginals(0, [0, 0], 1)) if drafts else 0.0
+        draft = least_seconds(lambda: session.forecast(0, [0, 0], 1)((0, 0, 0))) if drafts else 0.0
         MEASURED[model] = Costs(max(wide / narrow - 1, 0.0) / width, draft / narrow)
     return MEASURED[model]
 

@@ -11,6 +11,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from .trees import Forecast
+
 
 class Session(Protocol):
     def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
@@ -37,8 +39,8 @@ class DraftingSession(Session, Protocol):
     def remember(self, row: int, start: int, columns: list[int]) -> None:
         """Of the tokens that the last pass read, these are the row's text from position `start` on."""
 
-    def marginals(self, row: int, text: list[int], count: int) -> list[dict[int, float]]:
-        """For each position after `text`, its `count` likeliest tokens. All but its last token is remembered."""
+    def forecast(self, row: int, text: list[int], count: int) -> Forecast:
+        """For each path after `text`, the `count` likeliest tokens. All but its last token is remembered."""
 
 
 class DraftingModel(CachedModel, Protocol):

@@ -5,7 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 Path = tuple[int, ...]  # the tokens from the text's end to a node
+Forecast = Callable[[Path], Mapping[int, float]]  # the likeliest tokens after a path, and their chances
 ROOT = -1
+
+
+def independent(marginals: Sequence[Mapping[int, float]]) -> Forecast:
+    """As one diffusion pass gives them: a position's chances are the same on every path."""
+    return lambda path: marginals[len(path)] if len(path) < len(marginals) else {}
 
 
 class Tree(NamedTuple):
@@ -31,7 +37,7 @@ class Tree(NamedTuple):
         return self.tokens[: next(off_trunk, len(self.tokens))]
 
 
-def grow(children: Callable[[Path], Mapping[int, float]], size: int, floor: float = 0.0) -> dict[Path, float]:
+def grow(children: Forecast, size: int, floor: float = 0.0) -> dict[Path, float]:
     """Up to `size` of the likeliest paths, each with its chance, which is above `floor`.
 
     `children` gives the chance of each token after a path. No path is likelier than its parent, so they make a tree.

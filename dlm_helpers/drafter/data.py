@@ -3,8 +3,9 @@
 Shapes: B rows of up to L tokens, T of the likeliest next tokens, K positions in a block.
 """
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -61,12 +62,11 @@ def stacked(rows: Sequence[Traces], multiple: int = 2) -> Traces:
 
 
 @torch.no_grad()
-def trace_answers(
-    network: Transformer, tokenizer: Tokenizer, taps: list[int], prompts: list[list[int]], length: int, block_size: int
-) -> Traces:
-    """Decode greedily, in one batch."""
-    rows = start_rows(prompts, [length] * len(prompts), network.config.context, tokenizer.end_id, tokenizer.other_ends)
-    session = TappedSession(network, taps, len(rows), max(map(len, prompts)) + length)
+def trace_batch(
+    session: Any, tokenizer: Tokenizer, prompts: list[list[int]], length: int, block_size: int
+) -> list[Traces]:
+    """Decode greedily, in a new session that keeps the tapped layers' `states`."""
+    rows = start_rows(prompts, [length] * len(prompts), math.inf, tokenizer.end_id, tokenizer.other_ends)
     seen: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in rows]
     while active := open_rows(rows):
         likeliest, chances = predictions(feed(session, rows, [[] for _ in rows]), tokenizer)
@@ -77,7 +77,15 @@ def trace_answers(
     for prompt, passes in zip(prompts, seen, strict=True):
         states, likeliest, chances = map(torch.cat, zip(*passes, strict=True))
         traces.append(trace_of(prompt + likeliest[:, 0].tolist(), states, likeliest, chances, block_size))
-    return stacked(traces)
+    return traces
+
+
+def trace_answers(
+    network: Transformer, tokenizer: Tokenizer, taps: list[int], prompts: list[list[int]], length: int, block_size: int
+) -> Traces:
+    """In one batch, at the network's own precision."""
+    session = TappedSession(network, taps, len(prompts), max(map(len, prompts)) + length)
+    return stacked(trace_batch(session, tokenizer, prompts, length, block_size))
 
 
 @torch.no_grad()

@@ -1,36 +1,61 @@
 """A stored drafter. `data/README.md` gives the format."""
 
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
+from torch import Tensor
 
 from ..common.files import read_json, write_atomically
 from ..common.shipped import DRAFTERS
 from ..pretrained.published import Published
-from ..training.checkpoint import FORMAT, from_fields, newer_format, read_weights, shapes_of
+from ..training.checkpoint import from_fields, newer_format, read_weights, shapes_of
 from ..training.folders import DRAFTER_RUN
 from .network import Drafter, DrafterConfig
 
 DRAFTER_CONFIG, DRAFTER_WEIGHTS = DRAFTER_RUN.files
+FORMAT = 2  # in format 1, the matrices are in fp16
+SCALE = ".scale"
+
+
+def matrix_names(drafter: Drafter) -> list[str]:
+    return [name for name, weight in drafter.named_parameters() if weight.ndim == 2]
+
+
+def stored_weights(drafter: Drafter) -> dict[str, Tensor]:
+    """Matrices in int8 with a scale for each row, and the rest in fp16."""
+    own = drafter.state_dict()
+    weights = {name: each.half() if each.is_floating_point() else each for name, each in own.items()}
+    for name in matrix_names(drafter):
+        scale = own[name].abs().amax(1, keepdim=True).clamp_min(1e-12) / 127
+        weights |= {name: (own[name] / scale).round().to(torch.int8), name + SCALE: scale}
+    return {name: each.cpu() for name, each in weights.items()}
+
+
+def read_drafter_weights(path: Path, drafter: Drafter, version: int) -> dict[str, Tensor]:
+    shapes = shapes_of(drafter)
+    scaled = matrix_names(drafter) if version > 1 else []
+    weights = read_weights(path, shapes | {name + SCALE: (shapes[name][0], 1) for name in scaled})
+    for name in scaled:
+        weights[name] = weights[name] * weights.pop(name + SCALE)
+    return weights
 
 
 def save_drafter(drafter: Drafter, target: Published, record: dict[str, Any], folder: Path) -> None:
-    weights = {
-        name: (each.half() if each.is_floating_point() else each).cpu() for name, each in drafter.state_dict().items()
-    }
     target_record = {"name": target.name, "fingerprint": target.fingerprint}
     config = {"format": FORMAT, "target": target_record, "network": asdict(drafter.config), **record}
-    write_atomically(folder / DRAFTER_WEIGHTS, safetensors.torch.save(weights))
+    write_atomically(folder / DRAFTER_WEIGHTS, safetensors.torch.save(stored_weights(drafter)))
     write_atomically(folder / DRAFTER_CONFIG, json.dumps(config, indent=1).encode() + b"\n")
 
 
 def load_drafter(folder: Path, target: Published) -> Drafter:
     stored = read_json(path := folder / DRAFTER_CONFIG)
-    if stored.get("format", FORMAT) != FORMAT:
-        raise newer_format(stored["format"], path)
+    if (version := stored.get("format", 1)) not in (1, FORMAT):
+        raise newer_format(version, path, FORMAT)
     try:
         drafter = Drafter(from_fields(DrafterConfig, stored["network"]), seed=None)
         name = stored["target"]["name"]
@@ -41,8 +66,17 @@ def load_drafter(folder: Path, target: Published) -> Drafter:
         raise ValueError(
             f"the drafter in {folder} was trained for {name}, whose weights are not those of {target.name}"
         )
-    drafter.load_state_dict(read_weights(folder / DRAFTER_WEIGHTS, shapes_of(drafter)))
+    drafter.load_state_dict(read_drafter_weights(folder / DRAFTER_WEIGHTS, drafter, version))
     return drafter.requires_grad_(False)
+
+
+def find_drafter(source: str | os.PathLike[str]) -> Path:
+    """A string that is exactly a shipped name means that drafter. Anything else is a folder."""
+    names = sorted(folder.name for folder in DRAFTERS.iterdir())
+    folder = DRAFTERS / source if source in names else Path(source).expanduser()
+    if not (folder / DRAFTER_CONFIG).is_file():
+        raise FileNotFoundError(f"{folder} is neither a drafter's folder nor a shipped drafter ({', '.join(names)})")
+    return folder
 
 
 def shipped_drafter(target: Published) -> Path | None:

@@ -1,5 +1,9 @@
 """The noisy block that a drafter starts from: what followed the text's last tokens when they last occurred."""
 
+import copy
+from collections import ChainMap
+from collections.abc import MutableMapping
+
 LONGEST_MATCH = 8
 
 
@@ -8,7 +12,7 @@ class Lookup:
 
     def __init__(self) -> None:
         self.text: list[int] = []
-        self.followed_at: dict[tuple[int, ...], int] = {}
+        self.followed_at: MutableMapping[tuple[int, ...], int] = {}
         self.matched = 0
         self.source = 0
 
@@ -22,6 +26,14 @@ class Lookup:
                 self.matched = size
                 self.source = self.followed_at[context]
             self.followed_at[context] = end
+
+    def after(self, token: int) -> "Lookup":
+        """Another, which has also read `token`."""
+        other = copy.copy(self)
+        other.text = list(self.text)
+        other.followed_at = ChainMap({}, self.followed_at)
+        other.read(token)
+        return other
 
     def guess(self, count: int) -> list[int]:
         """`count` tokens, or as many masks (-1) with no match. A match that runs into the end repeats."""

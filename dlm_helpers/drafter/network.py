@@ -1,5 +1,8 @@
 """A small block-diffusion drafter that reads a frozen model's hidden states, after DFlash (arXiv 2602.06036).
 
+One pass gives a state for each position of a block. A small sequential head, after DSpark, then corrects each state
+for the tokens before it, which one pass cannot know.
+
 Shapes: B rows, L tokens of context, N blocks of K positions, W the drafter's width, S the tokens in its shortlist.
 """
 
@@ -28,6 +31,7 @@ class DrafterConfig:
     block_size: int
     width: int
     layers: int
+    sequential: bool = False  # whether it has the sequential head
 
     @cached_property
     def shape(self) -> TransformerConfig:
@@ -38,6 +42,21 @@ class DrafterConfig:
 
 def standardized(rows: Tensor) -> Tensor:
     return (rows - rows.mean(0)) / rows.std(0).clamp_min(1e-6)
+
+
+class SequentialHead(nn.Module):
+    """A recurrent step along a path of tokens. It adds nothing until it is trained."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.matches = nn.Parameter(torch.zeros(LONGEST_MATCH + 1, 1, width))
+        self.up = nn.Parameter(torch.zeros(2 * width, 4 * width))
+        self.down = nn.Parameter(torch.zeros(width, 2 * width))
+
+    def forward(self, own: Tensor, before: Tensor, token: Tensor, guess: Tensor, matched: Tensor) -> Tensor:
+        """All (..., W): the position's own state, the state and the token before it, and the lookup's guess for it."""
+        parts = torch.stack([own, before, token, guess + self.matches[matched, 0]], -2)
+        return own + linear(F.silu(linear(F.rms_norm(parts, parts.shape[-1:]).flatten(-2), self.up)), self.down)
 
 
 class Drafter(nn.Module):
@@ -59,6 +78,7 @@ class Drafter(nn.Module):
         self.final_norm = nn.Parameter(torch.ones(W))
         self.to_copy = nn.Parameter(torch.zeros(W))
         self.bias = nn.Parameter(torch.zeros(config.shortlist + 1))
+        self.sequential = SequentialHead(W) if config.sequential else None
         self.register_buffer("shortlist", torch.zeros(config.shortlist, dtype=torch.long))
         self.register_buffer("state_moments", torch.zeros(2, len(config.taps) * D))  # mean and deviation
         if seed is not None:
@@ -67,6 +87,8 @@ class Drafter(nn.Module):
                 if weight.ndim > 1:
                     std = 0.3 if weight.ndim == 3 else 0.4 * weight.shape[1] ** -0.5
                     nn.init.normal_(weight, std=std, generator=generator)
+            if self.sequential:
+                nn.init.zeros_(self.sequential.down)
 
     def borrow(self, embedding: Tensor, output_weight: Tensor) -> "Drafter":
         self.embedding = embedding.detach()
@@ -80,10 +102,13 @@ class Drafter(nn.Module):
         mean, deviation = self.token_moments
         return (self.embedding[tokens] - mean) / deviation * (tokens >= 0)[..., None]
 
+    def scaled(self, states: Tensor) -> Tensor:
+        mean, deviation = self.state_moments
+        return (states - mean) / deviation
+
     def context(self, states: Tensor, following: Tensor) -> Tensor:
         """The target's states (B, L, taps * D), each with the token (B, L) that came next -> (B, L, W)."""
-        mean, deviation = self.state_moments
-        from_states = linear((states - mean) / deviation, self.from_states)
+        from_states = linear(self.scaled(states), self.from_states)
         return (from_states + linear(self.embed(following), self.from_token)).float()
 
     def noisy_blocks(self, anchors: Tensor, guesses: Tensor, matched: Tensor) -> Tensor:
@@ -104,6 +129,12 @@ class Drafter(nn.Module):
         for index, layer in enumerate(self.layers):
             x = layer(torch.cat([context, x], 1), encoding, sees, caches[index] if caches else None, blocks)
         return torch.rms_norm(x, (self.config.width,), self.final_norm, 1e-5)
+
+    def corrected(self, own: Tensor, before: Tensor, token: Tensor, guess: Tensor, matched: Tensor) -> Tensor:
+        """A position's state (..., W), once the `token` before it and the lookup's `guess` after that are known."""
+        assert self.sequential
+        embedded = linear(self.embed(token), self.from_token), linear(self.embed(guess), self.from_guess)
+        return self.sequential(own, before, *(each.float() for each in embedded), matched)
 
     def head(self) -> Tensor:
         """(S + 1, W): a row for each shortlisted token, and a last one for keeping the guess."""

@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..decoding.trees import Forecast
 from ..transformer import Runner, Transformer
 from ..transformer.cache import LayerCache
 from ..transformer.fast.packed import can_pack, packed
-from ..transformer.kernels import linear
 from ..transformer.positions import encoding_table
 from ..transformer.session import Rows
 from .lookup import Lookup
 from .network import Drafter
+from .paths import forecast_of
 
 
 class Tapped:
@@ -79,8 +80,8 @@ class RowDrafter:
         for token in text[len(self.lookup.text) :]:
             self.lookup.read(token)
 
-    def denoise(self, text: list[int]) -> tuple[Tensor, list[int]]:
-        """For the block after `text`: chances (K, S + 1) of the shortlist and of the lookup's guess, and that guess."""
+    def denoise(self, text: list[int]) -> Tensor:
+        """The states (K, W) of the block after `text`."""
         drafter = self.drafter
         K = drafter.config.block_size
         self.read(text)
@@ -93,27 +94,24 @@ class RowDrafter:
         for cache in self.caches:
             cache.slots = start
         encoding = self.encodings[0][:, :, start : end + K], self.encodings[1][:, :, start : end + K]
-        block = drafter.denoise(context, noisy, encoding, "full", self.caches)
         self.cached = end
-        return linear(block[0], self.head, drafter.bias).softmax(-1), guesses
+        return drafter.denoise(context, noisy, encoding, "full", self.caches)[0]
 
-    def marginals(self, text: list[int], count: int) -> list[dict[int, float]]:
-        """For each position of the block, the `count` likeliest tokens of the shortlist, and the lookup's guess."""
-        p, guesses = self.denoise(text)
-        shortlist = self.drafter.shortlist
-        chances, columns = p[:, :-1].topk(min(count, len(shortlist)))
-        of_guesses = p[:, -1] + (p[:, :-1] * (shortlist == shortlist.new_tensor(guesses)[:, None])).sum(-1)
-        listed = zip(shortlist[columns].tolist(), chances.tolist(), guesses, of_guesses.tolist(), strict=True)
-        return [
-            dict(zip(tokens, own, strict=True)) | ({guess: of_guess} if guess >= 0 else {})
-            for tokens, own, guess, of_guess in listed
-        ]
+    def forecast(self, text: list[int], count: int) -> Forecast:
+        """It offers the `count` likeliest tokens of the shortlist, and the lookup's guess."""
+        block = self.denoise(text)
+        return forecast_of(self.drafter, self.head, block, self.lookup, count)
 
     def propose(self, text: list[int], states: Tensor) -> tuple[list[int], list[float]]:
         """The likeliest block after `text`, and its chances. `states` begin at the first token not read before."""
         self.remember(self.cached, states[: len(text) - 1 - self.cached])
-        marginals = self.marginals(text, 1)
-        return [max(each, key=each.__getitem__) for each in marginals], [max(each.values()) for each in marginals]
+        forecast = self.forecast(text, 1)
+        tokens: list[int] = []
+        chances = []
+        while offered := forecast(tuple(tokens)):
+            tokens.append(max(offered, key=offered.__getitem__))
+            chances.append(offered[tokens[-1]])
+        return tokens, chances
 
 
 class DraftingSession:
@@ -132,8 +130,8 @@ class DraftingSession:
     def remember(self, row: int, start: int, columns: list[int]) -> None:
         self.rows[row].remember(start, self.session.states[row][columns])
 
-    def marginals(self, row: int, text: list[int], count: int) -> list[dict[int, float]]:
-        return self.rows[row].marginals(text, count)
+    def forecast(self, row: int, text: list[int], count: int) -> Forecast:
+        return self.rows[row].forecast(text, count)
 
 
 def packed_drafter(drafter: Drafter) -> Drafter:

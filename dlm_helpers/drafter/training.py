@@ -5,9 +5,10 @@ import json
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -16,23 +17,26 @@ from tqdm import tqdm
 
 from ..common.devices import hardware, training_dtype
 from ..common.files import locked, read_json, read_tensors, write_atomically
+from ..common.hub import require_extra
 from ..common.settings import make_plain, require_positive
-from ..decoding.checks import require_count
+from ..decoding.checks import require_count, require_flags
 from ..pretrained.published import Published
 from ..text import stdlib_corpus
 from ..training.data import generator_for
 from ..training.folders import DRAFTER_RUN, clear_run, require_own_folder
 from ..training.loop import Trainer
 from ..training.optimizer import Optimizer
-from ..training.state import Budget, RunState, require_same_run
+from ..training.state import Budget, RunState, require_same_run, stored_identity
 from ..transformer import Transformer
-from .data import Traces, stacked, trace_answers, trace_text
+from .data import Traces, stacked, trace_answers, trace_batch, trace_text
 from .files import save_drafter
 from .loss import drafter_loss, draw_anchors
 from .network import Drafter, DrafterConfig
+from .start import Start
 
 TRACES_IN_A_FILE = 128
 CODE_TOKENS = 192
+CACHE_BYTES = 3e9  # the most for a batch in int8, whose keys and values are in fp32
 ROWS_IN_A_STEP = 8
 BLOCKS_IN_A_ROW = 48
 DATA_FOLDER = "lessons"  # as stored runs name it
@@ -51,14 +55,17 @@ class DrafterRecipe:
     shortlist: int = 4095  # with the copy, a round number of outputs
     learning_rate: float = 0.01
     seed: int = 0
+    sequential: bool = True  # whether the drafter has the sequential head
+    public: bool = False  # whether the default prompts include public ones, which are downloaded
+    int8: bool = False  # whether the model answers in int8, which is faster on a CPU
 
     def __post_init__(self) -> None:
         make_plain(self)
         smallest = {"code_windows": 0, "seed": 0, "answer_tokens": 2, "shortlist": 2}
         largest = {"block_size": 64, "width": 4096, "layers": 64}
-        for name, value in vars(self).items():
-            if name != "learning_rate":
-                require_count(name, value, smallest.get(name, 1), largest.get(name, math.inf))
+        for name in (each.name for each in fields(self) if each.type is int):
+            require_count(name, getattr(self, name), smallest.get(name, 1), largest.get(name, math.inf))
+        require_flags(sequential=self.sequential, public=self.public, int8=self.int8)
         require_positive("learning_rate", self.learning_rate)
         if self.width % 64:
             raise ValueError(f"width must be a multiple of 64, not {self.width}")
@@ -78,7 +85,7 @@ class DistillationData:
         self.identity = {
             "the model's fingerprint": target.fingerprint,
             "the prompts' hash": hashlib.sha256(repr(prompts).encode()).hexdigest(),
-            **{name: getattr(recipe, name) for name in ("answer_tokens", "code_windows", "block_size", "seed")},
+            **{name: getattr(recipe, name) for name in ("answer_tokens", "code_windows", "block_size", "seed", "int8")},
         }
 
     @cached_property
@@ -90,11 +97,35 @@ class DistillationData:
         opening = [self.tokenizer.start_id] if self.tokenizer.ids.starts_text else []
         return [(opening + tokens[start : start + size])[:size] for start in starts]
 
+    @cached_property
+    def int8_runner(self) -> Any:
+        require_extra("onnxruntime", "int8=True needs")
+        from ..transformer.fast.int8.runner import Int8Runner
+
+        runner = Int8Runner(self.network, opening=self.tokenizer.opening, taps=self.taps)
+        runner.narrowest = 1
+        return runner
+
+    def answers_in_int8(self, prompts: list[list[int]]) -> Traces:
+        config = self.network.config
+        recipe = self.recipe
+        slots = max(map(len, prompts)) + recipe.answer_tokens
+        row_bytes = 8 * slots * config.layers * config.kv_heads * config.head_width
+        size = math.ceil(len(prompts) / math.ceil(len(prompts) * row_bytes / CACHE_BYTES))
+        traces = []
+        for first in range(0, len(prompts), size):
+            batch = prompts[first : first + size]
+            session = self.int8_runner.open(len(batch), slots)
+            traces += trace_batch(session, self.tokenizer, batch, recipe.answer_tokens, recipe.block_size)
+        return stacked(traces)
+
     def make(self, kind: str, first: int) -> Traces:
         rows = slice(first, first + TRACES_IN_A_FILE)
         recipe = self.recipe
         if kind == "code":
             return trace_text(self.network, self.tokenizer, self.taps, self.code[rows], recipe.block_size)
+        if recipe.int8:
+            return self.answers_in_int8(self.prompts[rows])
         sizes = recipe.answer_tokens, recipe.block_size
         return trace_answers(self.network, self.tokenizer, self.taps, self.prompts[rows], *sizes)
 
@@ -130,7 +161,7 @@ def new_drafter(network: Transformer, taps: list[int], files: Sequence[Traces], 
     counts = torch.zeros(size)
     for traces in files:
         counts += traces.likeliest.flatten().clamp_min(0).bincount(traces.chances.flatten(), size)
-    sizes = {name: getattr(recipe, name) for name in ("block_size", "width", "layers")}
+    sizes = {name: getattr(recipe, name) for name in ("block_size", "width", "layers", "sequential")}
     config = DrafterConfig(target_width=network.config.width, taps=taps, shortlist=min(recipe.shortlist, size), **sizes)
     drafter = Drafter(config, recipe.seed)
     drafter.shortlist.copy_(counts.argsort(descending=True, stable=True)[: config.shortlist].sort().values)
@@ -151,16 +182,22 @@ def draw_rows(files: Sequence[Traces], generator: torch.Generator, device: torch
 class DrafterTrainer(Trainer):
     kind = DRAFTER_RUN
 
-    def __init__(self, target: Published, data: DistillationData, recipe: DrafterRecipe, show_progress: bool) -> None:
+    def __init__(
+        self, target: Published, data: DistillationData, recipe: DrafterRecipe, start: Start | None, show_progress: bool
+    ) -> None:
+        self.start_record = {"start": start.record} if start else {}
         self.target = target
         self.recipe = recipe
         self.prompts = len(data.prompts)
         self.files, self.seconds_for_data = data.prepare(show_progress)
         device = target.network.embedding.device
         drafter = new_drafter(data.network, data.taps, self.files, recipe)
+        if start:
+            start.lend(drafter, self.files)
         matrices = [weight for weight in drafter.parameters() if weight.ndim == 2]
         optimizer = Optimizer(drafter, matrices, recipe.learning_rate, 0.05, training_dtype(device))
-        state = RunState(asdict(recipe) | data.identity, drafter, optimizer)
+        identity = asdict(recipe) | data.identity | {"the start's hash": start and start.hash}
+        state = RunState(identity, drafter, optimizer)
         super().__init__("drafter", state, Budget(steps=recipe.steps), device)
 
     def batch_losses(self, number: int) -> Iterator[Tensor]:
@@ -178,13 +215,15 @@ class DrafterTrainer(Trainer):
             "seconds": self.state.progress.seconds,
             "hardware": hardware(self.device),
         }
-        save_drafter(self.state.network, self.target, {"recipe": asdict(self.recipe), "training": training}, folder)
+        record = {"recipe": asdict(self.recipe), "training": training, **self.start_record}
+        save_drafter(self.state.network, self.target, record, folder)
 
 
 def run_drafter_recipe(
     target: Published,
     prompts: list[list[int]],
     recipe: DrafterRecipe,
+    start: Start | None,
     folder: Path,
     overwrite: bool,
     show_progress: bool,
@@ -196,4 +235,6 @@ def run_drafter_recipe(
         if overwrite:
             clear_run(folder, DRAFTER_RUN)
             data.clear()
-        DrafterTrainer(target, data, recipe, show_progress).run(folder, show_progress)
+        if (stored := stored_identity(folder)) and "sequential" not in stored:  # begun in drafter format 1
+            recipe = replace(recipe, sequential=False)
+        DrafterTrainer(target, data, recipe, start, show_progress).run(folder, show_progress)

@@ -15,7 +15,10 @@ from ..common.settings import require_known
 from ..common.shipped import find_checkpoint
 from ..decoding.base import Ability
 from ..decoding.checks import require_flags
+from ..drafter.files import find_drafter
 from ..drafter.prompts import generated_prompts
+from ..drafter.public import mixed_prompts
+from ..drafter.start import Start
 from ..drafter.training import DrafterRecipe, run_drafter_recipe
 from ..pretrained.published import load_published, read_without_weights
 from ..records.source import READER, Data
@@ -133,7 +136,7 @@ def train_twins(data: Any = None, *, out: Source | None = None, **options: Any) 
 
 def drafter_prompts(prompts: Any, recipe: DrafterRecipe) -> Sequence[Prompt]:
     if prompts is None:
-        return generated_prompts(recipe.answers, recipe.seed)
+        return (mixed_prompts if recipe.public else generated_prompts)(recipe.answers, recipe.seed)
     found, many = as_prompts(prompts)
     if not (many and found):
         raise ValueError("prompts must be a list of at least one string or conversation")
@@ -149,6 +152,8 @@ def train_drafter(
     out: Source | None = None,
     device: Device = None,
     chat: bool | None = None,
+    start: Source | None = None,
+    start_model: Source | None = None,
     overwrite: bool = False,
     progress: bool = True,
     **settings: Any,
@@ -156,6 +161,8 @@ def train_drafter(
     """Train a drafter for a published causal model on its own answers to `prompts`, and return the model with it.
 
     `settings` are the fields of `DrafterRecipe`. The same call continues an interrupted run in `out`.
+    `start` is a drafter to begin from: its folder, or the name of a shipped one. It may be a smaller model's,
+    whose folder `start_model` gives, unless it is on the hub.
     """
     require_flags(overwrite=overwrite, progress=progress)
     require_known(settings, DrafterRecipe)
@@ -174,7 +181,10 @@ def train_drafter(
             f"prompt {encoded.index(longest)} has {len(longest)} tokens, which with answer_tokens="
             f"{recipe.answer_tokens} exceed the context of {context}"
         )
+    begun = None if start is None else Start(find_drafter(start), target, start_model)
+    if begun:
+        begun.require_shape(recipe.width, recipe.layers)
     folder = run_folder(out, "drafter", progress)
-    run_drafter_recipe(target, encoded, recipe, folder, overwrite, progress)
-    del target
+    run_drafter_recipe(target, encoded, recipe, begun, folder, overwrite, progress)
+    del target, begun
     return load(source, chosen, drafter=folder)

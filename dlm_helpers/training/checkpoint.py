@@ -29,7 +29,7 @@ NetworkConfig = TransformerConfig | EncoderConfig
 
 FORMAT = 1
 OPTIONAL_KEYS = {"untied", "qkv_bias", "shifted", "rope_stretch", "pretrained", "positions", "accumulate"}
-OPTIONAL_KEYS |= {"lora", "start", "ar_steps", "config", "qk_norm", "head_dim", "keep"}
+OPTIONAL_KEYS |= {"lora", "start", "ar_steps", "config", "qk_norm", "head_dim", "keep", "sequential"}
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"
@@ -100,8 +100,8 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     write_atomically(folder / CONFIG, json.dumps(config, indent=1).encode() + b"\n")
 
 
-def newer_format(version: object, path: Path) -> ValueError:
-    return ValueError(f"{path} has format {version!r}, and this version reads format {FORMAT}: upgrade dlm_helpers")
+def newer_format(version: object, path: Path, newest: int = FORMAT) -> ValueError:
+    return ValueError(f"{path} has format {version!r}, and this version reads format {newest}: upgrade dlm_helpers")
 
 
 def from_fields(kind: type[Stored], stored: dict[str, Any]) -> Stored:

@@ -16,7 +16,7 @@ from dlm_helpers.decoding.forest import Grower
 from dlm_helpers.decoding.loop import run_passes
 from dlm_helpers.decoding.pace import Costs, Pace, measured_costs
 from dlm_helpers.decoding.record import Row
-from dlm_helpers.decoding.trees import Tree, grow, walk
+from dlm_helpers.decoding.trees import Tree, grow, independent, walk
 from dlm_helpers.transformer import GraphRunner, Runner
 from dlm_helpers.transformer.fast.int8.runner import Int8Runner
 from dlm_helpers.transformer.shifted import Shifted
@@ -177,6 +177,6 @@ def test_a_tree_drafts_what_a_grammar_forces_and_nothing_that_it_refuses():
     moves[2, [4, 5]] = 3
     grammar = WithinBudget(Constraint(moves, torch.tensor([False, False, False, True]), end_id=0), 8)
     grower = Grower(Row([9], 8, 0, grammar=grammar), Sampler())
-    grower.marginals = [{7: 0.6, 1: 0.4}, {8: 1.0}, {6: 0.5, 5: 0.5}]
+    grower.forecast = independent([{7: 0.6, 1: 0.4}, {8: 1.0}, {6: 0.5, 5: 0.5}])
     grower.grow(8, floor=0.1, branches=True)
     assert grower.tree.tokens == [1, 3, 5]

@@ -1,22 +1,26 @@
+import copy
 import shutil
 import warnings
 from collections import Counter
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from published import edit_json
+from published import edit_json, skipped_without_downloads
+from safetensors.torch import load_file
 
 import dlm_helpers as dlm
+from dlm_helpers.bench.public_prompts import public_prompts
 from dlm_helpers.cli import main
 from dlm_helpers.drafter import training as drafter_loop
 from dlm_helpers.drafter.data import labels_after, trace_answers, trace_text
 from dlm_helpers.drafter.lookup import LONGEST_MATCH, Lookup
 from dlm_helpers.drafter.loss import block_logits
 from dlm_helpers.drafter.prompts import generated_prompts, held_out_requests
+from dlm_helpers.drafter.public import mixed_prompts
 from dlm_helpers.drafter.session import RowDrafter
 from dlm_helpers.training import loop
 
@@ -62,13 +66,13 @@ def test_it_learns_to_save_passes_and_never_changes_the_text(run):
 def test_after_a_side_branch_the_drafter_reads_the_states_of_the_text_that_won(run, tiny, dtype, monkeypatch):
     model = dlm.load(tiny("qwen2")[0], "cpu", drafter=run[0], dtype=dtype)
     asked = []
-    marginals = RowDrafter.marginals
+    forecast = RowDrafter.forecast
 
     def recorded(row, text, count):
         asked.append((text, row.states[: len(text) - 1].clone()))
-        return marginals(row, text, count)
+        return forecast(row, text, count)
 
-    monkeypatch.setattr(RowDrafter, "marginals", recorded)
+    monkeypatch.setattr(RowDrafter, "forecast", recorded)
     side_branches = 0
     for seed in range(6):
         first = len(asked)
@@ -117,19 +121,42 @@ def test_sampling_keeps_the_models_distribution(run):
         assert abs(drafted[text] - count) < 4 * (2 * count) ** 0.5
 
 
-def test_the_cached_drafter_writes_what_training_scores(run):
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=12), st.lists(st.integers(0, 2), max_size=5))
+def test_a_lookup_down_a_path_is_that_of_the_longer_text_and_leaves_the_first_alone(text, path):
+    def having_read(tokens):
+        lookup = Lookup()
+        for token in tokens:
+            lookup.read(token)
+        return lookup
+
+    root = having_read(text)
+    assert vars(reduce(Lookup.after, path, root)) == vars(having_read(text + path))
+    assert vars(root) == vars(having_read(text))
+
+
+@pytest.mark.parametrize("sequential", [True, False])
+def test_the_cached_drafter_forecasts_what_training_scores(run, sequential):
     _, model = run
-    drafter, prompt = model.drafter, model.tokenizer.encode("the cat sees the cat")
+    drafter, prompt = copy.deepcopy(model.drafter), model.tokenizer.encode("the cat sees the cat")
+    assert drafter.sequential.down.any()
+    if not sequential:
+        drafter.sequential = None
     traces = trace_answers(model.network, model.tokenizer, drafter.config.taps, [prompt], 12, 3)
     text, anchors = [prompt[0], *traces.following[0].tolist()], [5, 6, 9]
-    p = block_logits(drafter, traces, torch.tensor([anchors]))[0].softmax(-1)
+    (logits,), (guesses,) = block_logits(drafter, traces, torch.tensor([anchors]))
+    p = logits.softmax(-1)
+    whole = torch.zeros(3, 3, 320).index_add(2, drafter.shortlist, p[..., :-1])
+    whole += F.one_hot(guesses.clamp_min(0), 320) * (p[..., -1] * (guesses >= 0))[..., None]
     row = RowDrafter(drafter, drafter.head(), 40)
+    row.remember(0, traces.states[0].float())
     for at, anchor in enumerate(anchors):
-        guesses = traces.guesses[0, anchor]
-        whole = torch.zeros(3, 320).index_add(1, drafter.shortlist, p[at, :, :-1])
-        whole += F.one_hot(guesses.clamp_min(0), 320) * (p[at, :, -1] * (guesses >= 0))[:, None]
-        tokens, chances = row.propose(text[: anchor + 2], traces.states[0, row.cached :].float())
-        assert tokens == whole.argmax(-1).tolist() and chances == pytest.approx(whole.amax(-1).tolist(), abs=1e-4)
+        known, later = text[: anchor + 2], tuple(text[anchor + 2 :])
+        forecast = row.forecast(known, 4)
+        for k in (2, 0, 1):
+            offered = forecast(later[:k])
+            assert list(offered.values()) == pytest.approx(whole[at, k, list(offered)].tolist(), abs=1e-4)
+            assert int(whole[at, k].argmax()) in offered
+        assert not forecast(later[:3])
 
 
 def test_labels_on_real_text_stop_where_it_leaves_the_greedy_path(run):
@@ -211,3 +238,23 @@ def test_no_test_request_is_trained_on():
         return {tuple(words[at : at + 5]) for words in map(str.split, texts) for at in range(len(words) - 4)}
 
     assert not phrases(held_out) & phrases(training) and "<" not in "".join(training)
+
+
+def test_no_prompt_of_the_public_race_is_trained_on():
+    with skipped_without_downloads():
+        training = mixed_prompts(10_000)
+        tests = [prompt for each in public_prompts(2000).values() for prompt in each]
+    assert len(training) == len(set(training)) == 10_000 and len(tests) == 80 + 164 + 1319
+    assert not {" ".join(text.lower().split()) for text in tests} & {
+        " ".join(text.lower().split()) for text in training
+    }
+
+
+def test_the_model_answers_in_int8_as_it_does_for_each_prompt_alone(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(drafter_loop, "CACHE_BYTES", 20_000)  # so that a file takes several batches
+    dlm.train_drafter(tiny("llama")[0], PROMPTS, out=tmp_path, steps=1, int8=True, **SMALL)
+    model = dlm.load(tiny("llama")[0], "cpu", dtype="int8")
+    prompts = sorted(PROMPTS, key=lambda prompt: len(model.encode_prompt(prompt)))
+    likeliest = load_file(tmp_path / "lessons" / "answers-0.safetensors")["likeliest"][..., 0]
+    for prompt, row in zip(prompts, likeliest, strict=True):
+        assert row[row >= 0].tolist()[:8] == model.generate(prompt, 8, decoder="autoregressive").tokens

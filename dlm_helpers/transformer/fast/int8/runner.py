@@ -56,10 +56,15 @@ class Int8Session:
         return every_row
 
     def drop_finished(self, tokens: Rows) -> None:
-        live = [at for at, b in enumerate(self.kept) if tokens[b]]
-        if len(live) < len(self.kept):
-            self.kept = [self.kept[at] for at in live]
-            self.use_cache(self.cache[:, live], self.cache.shape[2])
+        """The last row moves into a finished one's place, which spares a copy of the whole cache."""
+        finished = [at for at, b in enumerate(self.kept) if not tokens[b]]
+        for at in reversed(finished):
+            self.cache[:, at] = self.cache[:, -1]
+            self.kept[at] = self.kept[-1]
+            self.cache = self.cache[:, :-1]
+            self.kept.pop()
+        if finished:
+            self.bind_cache()
 
     def take_opening(self, rows: Rows, spared: int) -> int:
         """If all rows begin with the runner's opening, cache its keys and values, and return its length."""
@@ -73,10 +78,14 @@ class Int8Session:
         return length
 
     def use_cache(self, known: np.ndarray, slots: int) -> None:
-        """Copy what is `known` into a new cache of at least `slots`, which is both an input and an output."""
+        """Copy what is `known` into a new cache of at least `slots`."""
         layers, _, length, width = known.shape
         self.cache = np.zeros((layers, len(self.kept), -(-slots // SLOTS_AT_ONCE) * SLOTS_AT_ONCE, width), np.float32)
         self.cache[:, :, :length] = known
+        self.bind_cache()
+
+    def bind_cache(self) -> None:
+        """It is both an input and an output."""
         for name, buffer in zip(cache_names(self.config.layers), self.cache, strict=True):
             place = ("cpu", 0, np.float32, buffer.shape, buffer.ctypes.data)
             self.binding.bind_input(name, *place)
@@ -102,7 +111,7 @@ class Int8Session:
         config = self.config
         runner = self.runner
         B = len(rows)
-        L = max(NARROWEST, *map(len, rows))
+        L = max(runner.narrowest, *map(len, rows))
         if (needed := int(starts.max()) + L) > self.cache.shape[2]:
             self.use_cache(self.cache, needed)
         ids = torch.tensor([row + [0] * (L - len(row)) for row in rows])
@@ -141,6 +150,8 @@ class Int8Runner(Runner):
     The keys and values of an `opening`, such as a chat template's, are computed once for all prompts.
     A drafter reads the layers `taps`.
     """
+
+    narrowest = NARROWEST  # 1 halves the work of a large batch, where the last bit does not matter
 
     def __init__(
         self, network: Transformer, block_size: int | None = None, opening: Sequence[int] = (), taps: Sequence[int] = ()

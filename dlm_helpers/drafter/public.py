@@ -1,0 +1,61 @@
+"""Training prompts that people wrote: instructions, word problems and functions to complete."""
+
+import ast
+import json
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from ..records.public import PublicFile
+from ..text import stdlib_corpus
+from .prompts import generated_prompts
+
+SELF_INSTRUCT = ("yizhongw/self-instruct", "0b26ccaa415992100fa32df62d41b994cf928e23")
+SEED_TASKS = PublicFile(
+    *SELF_INSTRUCT, "data/seed_tasks.jsonl", "7779004fa198fdf27cf70a159363879d8a26c53329e11b436af17b3941875f48"
+)
+USER_TASKS = PublicFile(
+    *SELF_INSTRUCT,
+    "human_eval/user_oriented_instructions.jsonl",
+    "81d60a117db495cecedecd9193504fd07c5b5a42f6699ef6b0f9da10fc22f42e",
+)
+GSM8K_TRAIN = PublicFile(
+    "openai/grade-school-math",
+    "3101c7d5072418e28b9008a6636bde82a006892c",
+    "grade_school_math/data/train.jsonl",
+    "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
+)
+LONGEST = 400  # characters. Reading a prompt takes time, and teaches the drafter nothing
+
+
+def rows_in(file: PublicFile) -> list[Any]:
+    return [json.loads(line) for line in file.read().splitlines()]
+
+
+def instructions() -> Iterator[str]:
+    for row in rows_in(SEED_TASKS) + rows_in(USER_TASKS):
+        yield f"{row['instruction']}\n\n{row['instances'][0]['input']}".strip()
+
+
+def to_complete(source: str) -> str:
+    return f"Complete this Python code.\n```python\n{source}\n```"
+
+
+def functions_to_complete() -> Iterator[str]:
+    """The standard library's, as far as the end of the docstring."""
+    for text in stdlib_corpus().train:
+        lines = text.split("\n")
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef) and ast.get_docstring(node):
+                yield to_complete("\n".join(lines[node.lineno - 1 : node.body[0].end_lineno]))
+
+
+def mixed_prompts(count: int, seed: int = 0) -> list[str]:
+    """Up to 30% instructions, 30% word problems and 10% code, with generated requests for the rest."""
+    rng = random.Random(seed)
+    problems = (row["question"] for row in rows_in(GSM8K_TRAIN))
+    chosen = []
+    for source, share in ((instructions(), 0.3), (problems, 0.3), (functions_to_complete(), 0.1)):
+        short = [text for text in dict.fromkeys(source) if len(text) <= LONGEST]
+        chosen += rng.sample(short, min(int(share * count), len(short)))
+    return chosen + generated_prompts(count - len(chosen), seed)
