@@ -30,6 +30,8 @@ LOOKUP = "AR + prompt lookup"
 DRAFTED = "speculative, with the drafter"
 NEW_TOKENS = 128
 PROMPTS = 24
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+LARGE_PROMPTS = 3
 TUNING: Settings = {"max_new_tokens": 48}
 SOURCE_PROMPTS = 8
 
@@ -40,10 +42,10 @@ def asked(request: str) -> list[dict[str, str]]:
 
 def held_out_prompts(model: Model) -> list[tuple[str, Any]]:
     """(kind, prompt), with the kinds taking turns. A request is a list of messages, and source code is a string."""
-    by_kind: dict[str, list[Any]] = {kind: list(map(asked, each)) for kind, each in held_out_requests().items()}
-    by_kind["source"] = [text for text, _ in continuations(stdlib_corpus().test, model.tokenizer, SOURCE_PROMPTS)]
-    turns = zip_longest(*by_kind.values())
-    return [(kind, prompt) for turn in turns for kind, prompt in zip(by_kind, turn, strict=True) if prompt]
+    prompts: dict[str, list[Any]] = {kind: list(map(asked, each)) for kind, each in held_out_requests().items()}
+    prompts["source"] = [text for text, _ in continuations(stdlib_corpus().test, model.tokenizer, SOURCE_PROMPTS)]
+    turns = zip_longest(*prompts.values())
+    return [(kind, prompt) for turn in turns for kind, prompt in zip(prompts, turn, strict=True) if prompt]
 
 
 def our_entries(model: Model) -> dict[str, Entry]:
@@ -60,10 +62,14 @@ def tokens_per_pass(outputs: Sequence[Generation]) -> Interval:
     return ratio_interval([len(out.tokens) for out in outputs], [out.passes for out in outputs])
 
 
+def by_kind(outputs: Sequence[Generation], kinds: Sequence[str]) -> dict[str, list[Generation]]:
+    return {kind: [out for out, its in zip(outputs, kinds, strict=True) if its == kind] for kind in kinds}
+
+
 def summary(results: dict[str, list[Generation]], kinds: Sequence[str]) -> dict[str, Any]:
     rows = speed_table(results, PLAIN)
     for label, outputs in results.items():
-        groups = {kind: [out for out, its in zip(outputs, kinds, strict=True) if its == kind] for kind in kinds}
+        groups = by_kind(outputs, kinds)
         rows[label]["by_kind"] = {kind: tokens_per_pass(group) for kind, group in ({"all": outputs} | groups).items()}
         rows[label]["rates"] = {kind: tokens_per_second(group) for kind, group in groups.items()}
     return {"rows": rows, "repeated": statistics.fmean(repeated_share(out.tokens) for out in results[PLAIN])}
@@ -76,21 +82,26 @@ def tuning_prompts(model: Model) -> list[Any]:
     return [asked(text) for text in (requests["chat"][0], to_complete(source), requests["code"][0])]
 
 
-def bench_pretrained(device: str | None, count: int | None = None) -> dict[str, Any]:
-    """Sampled too, since greedy text that loops is easy to draft. `count` is the prompts of each set."""
-    sets = public_prompts(count or PROMPTS)
+def public_requests(count: int) -> tuple[list[str], list[Any]]:
+    """Each prompt's set, and the prompts, with the sets taking turns."""
+    sets = public_prompts(count)
     kinds = [kind for _ in range(min(map(len, sets.values()))) for kind in sets]
-    prompts = [asked(text) for turn in zip(*sets.values(), strict=False) for text in turn]
-    model = load(CHAT_MODEL, device, dtype="int8")
+    return kinds, [asked(text) for turn in zip(*sets.values(), strict=False) for text in turn]
+
+
+def public_race(model: Model, count: int, peers: dict[str, Entry]) -> dict[str, Any]:
+    """Sampled too, since greedy text that loops is easy to draft. `count` is the prompts of each set."""
+    kinds, prompts = public_requests(count)
     ours = line_up(model, decoders={LOOKUP: "lookup", DRAFTED: "tree"})
     entries: dict[str, Entry] = {PLAIN if label == OWN_AR else label: entry for label, entry in ours.items()}
-    entries[TRANSFORMERS] = transformers_entry(load(CHAT_MODEL, "cpu", dtype="float32"))
-    report: Settings = {"model": CHAT_MODEL, "dtype": "int8", "prompts": len(prompts), "max_new_tokens": NEW_TOKENS}
+    entries |= peers
+    report: Settings = {"model": model.recipe.pretrained, "dtype": "int8"}
+    report |= {"prompts": len(prompts), "max_new_tokens": NEW_TOKENS}
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
-            peers, report["llama_cpp"] = llama_cpp_entries(model, Path(folder), tuning_prompts(model), TUNING)
-            entries |= peers
+            quantized, report["llama_cpp"] = llama_cpp_entries(model, Path(folder), tuning_prompts(model), TUNING)
+            entries |= quantized
         except ImportError as error:
             report["absent"] = f"{LLAMA_CPP}: {error.name} is not installed; pip install '.[peers]' builds it"
         race(entries, tuning_prompts(model)[:1], warm_up=0, max_new_tokens=8)
@@ -100,4 +111,27 @@ def bench_pretrained(device: str | None, count: int | None = None) -> dict[str, 
             for label, outputs in results.items() if not temperature else ():
                 pairs = zip(outputs, results[PLAIN], strict=True)
                 report[name]["rows"][label]["same_as_ar"] = sum(out.tokens == plain.tokens for out, plain in pairs)
+    return report
+
+
+def bench_pretrained(device: str | None, count: int | None = None) -> dict[str, Any]:
+    peers = {TRANSFORMERS: transformers_entry(load(CHAT_MODEL, "cpu", dtype="float32"))}
+    return public_race(load(CHAT_MODEL, device, dtype="int8"), count or PROMPTS, peers)
+
+
+def bench_pretrained_large(device: str | None, count: int | None = None) -> dict[str, Any]:
+    """A whole race takes hours on two cores. So unless `count` says so, only the drafter answers every prompt.
+
+    `transformers` is left out: in fp32 it needs 7 GB more, and is far slower than any other.
+    """
+    model = load(LARGE_MODEL, device, dtype="int8")
+    report = public_race(model, count or LARGE_PROMPTS, {})
+    if (count or LARGE_PROMPTS) < PROMPTS:
+        kinds, prompts = public_requests(PROMPTS)
+        outputs = [model.generate(prompt, NEW_TOKENS, decoder="tree") for prompt in prompts]
+        groups = by_kind(outputs, kinds)
+        report["alone"] = {
+            "prompts": PROMPTS,
+            "by_kind": {kind: tokens_per_pass(each) for kind, each in groups.items()},
+        }
     return report

@@ -13,8 +13,8 @@ from ..measure.race import race, speed_table
 from ..model.generation import Generation
 from ..model.loading import load
 from ..text import stdlib_corpus
+from .drafting import LARGE_MODEL
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LINES = range(55, 66)
 NEW_NAME = "renamed"
 
@@ -47,7 +47,7 @@ def after_first_pass(outputs: list[Generation]) -> float:
 
 
 def bench_editing(device: str | None, count: int | None = None) -> dict[str, Any]:
-    model = load(MODEL, device, dtype="int8")
+    model = load(LARGE_MODEL, device, dtype="int8")
     chosen = list(edits())[: count or 5]
 
     def answer(edit: Edit, decoder: str, predicted: bool = False, **options: Any) -> Generation:
@@ -67,7 +67,12 @@ def bench_editing(device: str | None, count: int | None = None) -> dict[str, Any
         rows[label]["same"] = sum(out.tokens == own.tokens for out, own in zip(outputs, plain, strict=True))
         rows[label]["later_speedup"] = after_first_pass(outputs) / after_first_pass(plain)
     wanted = [re.sub(rf"\b{edit.name}\b", NEW_NAME, edit.source) for edit in chosen]
-    report = {"model": MODEL, "functions": len(chosen), "tokens": sum(len(out.tokens) for out in plain), "rows": rows}
+    report = {
+        "model": LARGE_MODEL,
+        "functions": len(chosen),
+        "tokens": sum(len(out.tokens) for out in plain),
+        "rows": rows,
+    }
     report["renamed"] = sum(NEW_NAME in out.text for out in plain)
     return report | {"exact": sum(text in out.text for text, out in zip(wanted, plain, strict=True))}
 

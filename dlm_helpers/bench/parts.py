@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .calls import bench_calls, describe_calls
 from .corpus import bench_corpus
 from .costs import bench_costs
-from .drafting import bench_pretrained
+from .drafting import bench_pretrained, bench_pretrained_large
 from .editing import bench_editing, describe_editing
 from .int8 import bench_int8, describe_int8
 from .likelihood import bench_likelihood, bench_training
@@ -57,6 +57,7 @@ PARTS = {
     "calls": Part(bench_calls, describe_calls, usual=False),
     "int8": Part(bench_int8, describe_int8, usual=False),
     "pretrained": Part(bench_pretrained, describe_pretrained, usual=False),
+    "pretrained_large": Part(bench_pretrained_large, describe_pretrained, usual=False),
     "schemas": Part(bench_schemas, describe_schemas, usual=False),
     "editing": Part(bench_editing, describe_editing, usual=False),
     "corpus": Part(bench_corpus, describe_corpus, usual=False),

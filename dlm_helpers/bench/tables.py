@@ -1,9 +1,11 @@
 """A benchmark's results as Markdown, which reads well in a terminal too."""
 
+from statistics import geometric_mean
 from typing import Any
 
 from ..measure.cells import describe_row, markdown_table, with_range
 from ..training.recipes import RECIPES
+from .drafting import DRAFTED
 from .llama_cpp import describe_llama_cpp
 from .objectives import comparison
 
@@ -90,6 +92,16 @@ def drafting_cells(row: dict[str, Any]) -> dict[str, str]:
     return found | {title: str(row[key]) for key, title in titles.items() if key in row}
 
 
+def drafters_lead(rows: dict[str, Any]) -> str:
+    ours = rows[DRAFTED]["rates"]
+    leads = [
+        f"{geometric_mean(ours[kind] / rate for kind, rate in row['rates'].items()):.2f}x {label}"
+        for label, row in rows.items()
+        if label != DRAFTED
+    ]
+    return f"The drafter's speed, as a geometric mean over the sets: {'; '.join(leads)}."
+
+
 def describe_pretrained(report: dict[str, Any]) -> str:
     what = f"`{report['model']}` in {report.get('dtype', 'fp32')}"
     parts = [f"{what}: {report['prompts']} held-out prompts, up to {report['max_new_tokens']} tokens."]
@@ -99,6 +111,15 @@ def describe_pretrained(report: dict[str, Any]) -> str:
         rows = report[name]["rows"]
         parts.append(f"{title}, where {report[name]['repeated']:.0%} of an answer's 4-grams are repeats:")
         parts.append(markdown_table([{"Decoder": label, **drafting_cells(row)} for label, row in rows.items()]))
+        parts += [drafters_lead(rows)] if "rates" in rows.get(DRAFTED, ()) else []
+    if alone := report.get("alone"):
+        by_kind = alone["by_kind"]
+        listed = ", ".join(f"{with_range(each, '.2f')} on {kind}" for kind, each in by_kind.items())
+        mean = geometric_mean(each[0] for each in by_kind.values())
+        parts.append(
+            f"The drafter's greedy tokens a pass on {alone['prompts']} prompts of each set: {listed}. "
+            f"Their geometric mean is {mean:.2f}."
+        )
     if ceiling := report.get("lookup_ceiling"):
         parts.append(f"With drafts of any length, greedy prompt lookup would get {ceiling:.2f} tokens a pass.")
     return "\n\n".join(parts)
