@@ -128,3 +128,13 @@ class NotebookRun:
             picture.savefig(f"{stem}.png")
         else:
             picture.save(f"{stem}.png", optimize=True)
+
+
+def attempt(check: Callable[[T], object], answer: T) -> None:
+    """Mark an exercise. A wrong answer fails one of the check's assertions, and a blank one stops nothing."""
+    try:
+        check(answer)
+    except NotImplementedError:
+        print("Not solved yet.")
+    else:
+        print("Correct.")
