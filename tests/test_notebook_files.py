@@ -16,7 +16,7 @@ from dlm_helpers.cli import jupyter, main
 from dlm_helpers.cli.jupyter import defaults_of, find_notebooks
 from dlm_helpers.common.shipped import FIGURES
 from dlm_helpers.display import Animation
-from dlm_helpers.notebook import NotebookRun
+from dlm_helpers.notebook import NotebookRun, attempt
 
 every_notebook = pytest.mark.parametrize("path", find_notebooks([]), ids=lambda path: path.stem)
 
@@ -71,6 +71,20 @@ def test_a_run_is_refused_the_committed_figures_as_its_folder(caller, monkeypatc
     monkeypatch.setattr(jupyter, "execute", lambda *_: pytest.fail("the notebook ran"))
     assert main(["run", "00", "--preset", "quick", "--out", str(FIGURES)]) == 2
     assert "would overwrite" in capsys.readouterr().err
+
+
+def test_an_exercise_may_be_blank_or_right_but_not_wrong(capsys):
+    def blank():
+        raise NotImplementedError
+
+    def check(answer):
+        assert answer() == 2
+
+    attempt(check, blank)
+    attempt(check, lambda: 2)
+    with pytest.raises(AssertionError):
+        attempt(check, lambda: 3)
+    assert capsys.readouterr().out == "Not solved yet.\nCorrect.\n"
 
 
 @every_notebook

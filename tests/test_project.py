@@ -33,6 +33,15 @@ def test_a_committed_notebook_ran_whole_and_shows_without_a_kernel(path):
     assert not any(re.search(r"(/home|/root|/tmp|/Users|site-packages)/|[A-Z]:\\Users", text) for text in texts)
 
 
+@every_notebook
+def test_a_notebook_has_two_or_three_exercises_and_checks_a_solution_to_each(path):
+    cells = nbformat.read(path, 4).cells
+    lesson, solutions = "\n".join(cell.source for cell in cells).split("## Solutions")
+    checks = re.findall(r"^attempt(\(check_\d), (\w+\))", lesson, re.M)
+    assert len(checks) in (2, 3)
+    assert re.findall(r"^check_\d.*", solutions, re.M) == [f"{check[1:]}({name}" for check, name in checks]
+
+
 def test_committed_listings_match_the_package():
     source = "".join(re.sub(r"\s", "", path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py"))
     shown = [out.get("data", {}).get("text/markdown", "") for path in find_notebooks([]) for out in outputs_of(path)]
@@ -46,7 +55,8 @@ def test_the_published_figures_come_from_the_result_files():
 
 
 def test_links_in_documents_and_notebooks_lead_somewhere():
-    texts = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("[a-z]*/README.md")]}
+    pages = [ROOT / "README.md", *ROOT.glob("[a-z]*/README.md"), *ROOT.glob("notebooks/*.md")]
+    texts = {path: path.read_text(encoding="utf-8") for path in pages}
     for path in find_notebooks([]):
         texts[path] = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
     links = [(path, link) for path, text in texts.items() for link in re.findall(r"\]\((?!http|#)([^)#]+)", text)]

@@ -69,6 +69,7 @@ class DraftedTree(PromptLookup):
                 session.remember(b, grower.start, grower.columns)
                 if drafting:
                     grower.forecast = session.forecast(b, grower.text, CHILDREN)
+                    grower.forecast_saw_copy = True
             forest.grow(self.size)
             yield
 

@@ -20,6 +20,7 @@ from .sampling import Sampler
 from .trees import ROOT, Forecast, Path, Tree, grow, independent, walk
 
 NO_FORECAST = independent([])
+SURE_COPY = 0.85  # a drafter that has seen a less likely copy judges it better than its match's length does
 
 
 def within(grammar: Grammar, answer: list[int], chances: dict[int, float]) -> dict[int, float]:
@@ -39,6 +40,7 @@ class Grower:
         self.prediction = Prediction(row.prediction)
         self.tentative: list[int] = []
         self.forecast: Forecast = NO_FORECAST  # of what follows `text`
+        self.forecast_saw_copy = False
         self.tree = Tree([], [])
         self.promised = 0.0  # the number of its nodes that should be accepted
         # Of the latest pass:
@@ -56,7 +58,8 @@ class Grower:
         def children(path: Path) -> dict[int, float]:
             at = len(path)
             chances = dict(self.forecast(self.unread + path)) if at < depth else {}
-            for copy in copies:
+            judged = self.forecast_saw_copy and chances and copies[0].chance(at) < SURE_COPY
+            for copy in copies[1:] if judged else copies:
                 if at < len(copy.tokens) and tuple(copy.tokens[:at]) == path:
                     chances[copy.tokens[at]] = max(chances.get(copy.tokens[at], 0), copy.chance(at))
             if row.grammar and at < depth:

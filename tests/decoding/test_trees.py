@@ -180,3 +180,12 @@ def test_a_tree_drafts_what_a_grammar_forces_and_nothing_that_it_refuses():
     grower.forecast = independent([{7: 0.6, 1: 0.4}, {8: 1.0}, {6: 0.5, 5: 0.5}])
     grower.grow(8, floor=0.1, branches=True)
     assert grower.tree.tokens == [1, 3, 5]
+
+
+@pytest.mark.parametrize(("repeated", "saw_copy", "first"), [(2, False, 3), (2, True, 99), (20, True, 21)])
+def test_a_drafter_overrules_only_a_short_copy_that_it_has_seen(repeated, saw_copy, first):
+    grower = Grower(Row([*range(1, 30), *range(1, repeated + 1)], 8, 0), Sampler())
+    grower.forecast = independent([{99: 0.3}])
+    grower.forecast_saw_copy = saw_copy
+    grower.grow(1, 0.0, True)
+    assert grower.tree.tokens == [first]
