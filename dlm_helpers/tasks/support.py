@@ -112,11 +112,21 @@ def draw_steps(rng: random.Random, split: str) -> tuple[StepsExample, StepsExamp
     return example(*first), example(*second)
 
 
+def states_decision(example: ReturnExample) -> bool:
+    """Whether one of the agent's earlier replies gives the answer away."""
+    replies = re.findall(r"^Agent: (.*)", example.prompt, re.M)
+    return example.case.decision in map(returns.decision_of, replies)
+
+
 def draw_returns(rng: random.Random, split: str) -> tuple[ReturnExample, ReturnExample]:
     """Two talks in the same words, whose cases differ in one fact and get different decisions."""
     cases = returns.draw_pair(rng, lambda case: split_of(case) == split)
     seed = rng.getrandbits(32)
-    return write_talk(cases[0], seed), write_talk(cases[1], seed)
+    while True:
+        pair = write_talk(cases[0], seed), write_talk(cases[1], seed)
+        if split == "train" or not any(map(states_decision, pair)):
+            return pair
+        seed += 1
 
 
 @cache

@@ -69,6 +69,20 @@ def test_decisions_are_balanced_and_held_out_cases_are_new():
     assert not trained & tested and lists[1] - lists[0]
 
 
+@pytest.mark.parametrize("split", ["validation", "test"])
+def test_no_held_out_talk_has_already_stated_its_decision(split):
+    longer = [each for each in talks(TASK.examples(400, split)) if "Agent:" in each.prompt]
+    assert len(longer) > 20
+    for example in longer:
+        earlier = [turn.partition("\n")[0] for turn in example.prompt.split("Agent: ")[1:]]
+        assert not any(returns.is_right(example.case, reply) for reply in earlier)
+
+
+@pytest.mark.parametrize("name", ["programs", "apps", "support", "arithmetic", "story", "sudoku6"])
+def test_no_test_prompt_contains_its_answer(name):
+    assert not any(example.answer.strip() in example.prompt for example in dlm.task(name).examples(40))
+
+
 def test_repeating_the_agents_last_reply_is_not_enough():
     longer = [each for each in talks(TRAIN) if "Agent:" in each.prompt and not each.as_json]
     copies = [TASK.check(each, each.prompt.rpartition("Agent: ")[2].partition("\n")[0]) for each in longer]
