@@ -50,7 +50,9 @@ class Start:
         if spellings(self.model) != spellings(target):
             raise ValueError(f"the drafter in {folder} is for {self.model.name}, whose tokens are not {target.name}'s")
         self.drafter = load_drafter(folder, self.model).to(device)
-        self.drafter.borrow(self.model.network.embedding, self.model.network.output_weight)
+        assert isinstance(self.model.network, Transformer)
+        self.network = self.model.network
+        self.drafter.borrow(self.network.embedding, self.network.output_weight)
         self.record = {key: stored[key] for key in ("target", "recipe", "training", "start") if key in stored}
         self.hash = hashlib.sha256((folder / DRAFTER_WEIGHTS).read_bytes()).hexdigest()
 
@@ -61,13 +63,11 @@ class Start:
 
     def paired_states(self, files: Sequence[Traces]) -> tuple[Tensor, Tensor]:
         """The new model's states and the old one's, at the same tokens of the same texts."""
-        network = self.model.network
-        assert isinstance(network, Transformer)
         every_row = [(traces, row) for traces in files for row in range(len(traces.states))]
         new, old = [], []
         for traces, row in every_row[:: -(-len(every_row) // PAIRED_ROWS)]:
             text = [token for token in traces.following[row].tolist() if token >= 0][:-1]
-            session = TappedSession(network, self.drafter.config.taps, 1, len(text) + 1)
+            session = TappedSession(self.network, self.drafter.config.taps, 1, len(text) + 1)
             session([[self.model.tokenizer.start_id, *text]], [0])  # a trace lacks its first token
             new.append(traces.states[row, 1 : len(text) + 1])
             old.append(session.states[0][1:])
@@ -78,7 +78,7 @@ class Start:
         tokens = new.shortlist
         for name in ("from_token", "from_guess"):
             getattr(new, name).copy_(least_squares(new.embed(tokens), old.embed(tokens) @ getattr(old, name).T))
-        outputs = standardized(self.model.network.output_weight[tokens].float()) @ old.to_token.T
+        outputs = standardized(self.network.output_weight[tokens].float()) @ old.to_token.T
         new.to_token.copy_(least_squares(new.shortlisted, outputs))
         new_states, old_states = self.paired_states(files)
         new.from_states.copy_(least_squares(new.scaled(new_states), old.scaled(old_states) @ old.from_states.T))
