@@ -68,7 +68,7 @@ class DraftedTree(PromptLookup):
             for b, grower in forest.open():
                 session.remember(b, grower.start, grower.columns)
                 if drafting:
-                    grower.forecast = session.forecast(b, grower.text, CHILDREN)
+                    grower.forecast = session.forecast(b, grower.text, CHILDREN, forest.pace.worth_extending)
                     grower.forecast_saw_copy = True
             forest.grow(self.size)
             yield

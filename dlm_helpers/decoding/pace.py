@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 TRIAL_WIDTH = 16
 MEMORY = 0.9  # the weight that a running total keeps at each pass
 LONGEST_REST = 32
+STEP_SHARE = 0.25  # of a drafter's call, for one step along a path
 
 
 class Costs(NamedTuple):
@@ -64,6 +65,11 @@ class Pace:
     def floor(self) -> float:
         """The chance below which a node would cost more time than it saves, discounted by how drafts have fared."""
         return self.costs.token * max(self.rate, 1) * (self.promised + 1) / (self.accepted + 1)
+
+    @property
+    def worth_extending(self) -> float:
+        """The chance below which a path does not repay a drafter's step after it."""
+        return min(self.floor + STEP_SHARE * self.costs.draft * max(self.rate, 1), 0.5)
 
     def record(self, width: float, promised: float, accepted: float) -> None:
         """One pass with `width` further tokens, as the mean of its rows."""

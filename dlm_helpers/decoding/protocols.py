@@ -39,8 +39,11 @@ class DraftingSession(Session, Protocol):
     def remember(self, row: int, start: int, columns: list[int]) -> None:
         """Of the tokens that the last pass read, these are the row's text from position `start` on."""
 
-    def forecast(self, row: int, text: list[int], count: int) -> Forecast:
-        """For each path after `text`, the `count` likeliest tokens. All but its last token is remembered."""
+    def forecast(self, row: int, text: list[int], count: int, least: float = 0.0) -> Forecast:
+        """For each path after `text`, the `count` likeliest tokens. All but its last token is remembered.
+
+        It may offer none after a path whose chance is under `least`.
+        """
 
 
 class DraftingModel(CachedModel, Protocol):

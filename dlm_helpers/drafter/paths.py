@@ -25,12 +25,16 @@ def likeliest(logits: Tensor, shortlist: Tensor, guesses: Sequence[int], count: 
     ]
 
 
-def forecast_of(drafter: Drafter, head: Tensor, block: Tensor, lookup: Lookup, count: int) -> Forecast:
-    """`block` (K, W) follows the text that `lookup` has read. The sequential head runs only where it is asked."""
+def forecast_of(drafter: Drafter, head: Tensor, block: Tensor, lookup: Lookup, count: int, least: float) -> Forecast:
+    """`block` (K, W) follows the text that `lookup` has read.
+
+    The sequential head runs only where it is asked, and after a path whose chance is at least `least`.
+    """
     if not drafter.sequential:
         logits = linear(block, head, drafter.bias)
         return independent(likeliest(logits, drafter.shortlist, lookup.guess(len(block)), count))
     steps: dict[Path, tuple[Tensor, Lookup]] = {}
+    reached: dict[Path, float] = {(): 1.0}
 
     def step(path: Path) -> tuple[Tensor, Lookup]:
         if path not in steps:
@@ -41,9 +45,11 @@ def forecast_of(drafter: Drafter, head: Tensor, block: Tensor, lookup: Lookup, c
         return steps[path]
 
     def forecast(path: Path) -> dict[int, float]:
-        if len(path) >= len(block) or len(steps) >= len(block) + MOST_STEPS:
+        if len(path) >= len(block) or len(steps) >= len(block) + MOST_STEPS or reached.get(path, 0) < least:
             return {}
         state, read = step(path)
-        return likeliest(linear(state, head, drafter.bias), drafter.shortlist, read.guess(1), count)[0]
+        (chances,) = likeliest(linear(state, head, drafter.bias), drafter.shortlist, read.guess(1), count)
+        reached.update({(*path, token): reached.get(path, 0) * chance for token, chance in chances.items()})
+        return chances
 
     return forecast

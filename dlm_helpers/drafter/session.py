@@ -97,10 +97,10 @@ class RowDrafter:
         self.cached = end
         return drafter.denoise(context, noisy, encoding, "full", self.caches)[0]
 
-    def forecast(self, text: list[int], count: int) -> Forecast:
+    def forecast(self, text: list[int], count: int, least: float = 0.0) -> Forecast:
         """It offers the `count` likeliest tokens of the shortlist, and the lookup's guess."""
         block = self.denoise(text)
-        return forecast_of(self.drafter, self.head, block, self.lookup, count)
+        return forecast_of(self.drafter, self.head, block, self.lookup, count, least)
 
     def propose(self, text: list[int], states: Tensor) -> tuple[list[int], list[float]]:
         """The likeliest block after `text`, and its chances. `states` begin at the first token not read before."""
@@ -130,8 +130,8 @@ class DraftingSession:
     def remember(self, row: int, start: int, columns: list[int]) -> None:
         self.rows[row].remember(start, self.session.states[row][columns])
 
-    def forecast(self, row: int, text: list[int], count: int) -> Forecast:
-        return self.rows[row].forecast(text, count)
+    def forecast(self, row: int, text: list[int], count: int, least: float = 0.0) -> Forecast:
+        return self.rows[row].forecast(text, count, least)
 
 
 def packed_drafter(drafter: Drafter) -> Drafter:

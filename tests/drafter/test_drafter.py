@@ -68,9 +68,9 @@ def test_after_a_side_branch_the_drafter_reads_the_states_of_the_text_that_won(r
     asked = []
     forecast = RowDrafter.forecast
 
-    def recorded(row, text, count):
+    def recorded(row, text, count, least=0.0):
         asked.append((text, row.states[: len(text) - 1].clone()))
-        return forecast(row, text, count)
+        return forecast(row, text, count, least)
 
     monkeypatch.setattr(RowDrafter, "forecast", recorded)
     side_branches = 0
@@ -157,6 +157,12 @@ def test_the_cached_drafter_forecasts_what_training_scores(run, sequential):
             assert list(offered.values()) == pytest.approx(whole[at, k, list(offered)].tolist(), abs=1e-4)
             assert int(whole[at, k].argmax()) in offered
         assert not forecast(later[:3])
+        if sequential:
+            first = forecast(())
+            best = max(first, key=first.get)
+            pruned = row.forecast(known, 4, least=first[best] * 0.999)
+            assert pruned(()) == pytest.approx(first, abs=1e-5)
+            assert {token for token in first if pruned((token,))} == {best}
 
 
 def test_labels_on_real_text_stop_where_it_leaves_the_greedy_path(run):
