@@ -90,7 +90,10 @@ def public_requests(count: int) -> tuple[list[str], list[Any]]:
 
 
 def public_race(model: Model, count: int, peers: dict[str, Entry]) -> dict[str, Any]:
-    """Sampled too, since greedy text that loops is easy to draft. `count` is the prompts of each set."""
+    """Sampled too, since greedy text that loops is easy to draft. `count` is the prompts of each set.
+
+    The `peers` are slow, and race only when greedy.
+    """
     kinds, prompts = public_requests(count)
     ours = line_up(model, decoders={LOOKUP: "lookup", DRAFTED: "tree"})
     entries: dict[str, Entry] = {PLAIN if label == OWN_AR else label: entry for label, entry in ours.items()}
@@ -106,7 +109,8 @@ def public_race(model: Model, count: int, peers: dict[str, Entry]) -> dict[str, 
             report["absent"] = f"{LLAMA_CPP}: {error.name} is not installed; pip install '.[peers]' builds it"
         race(entries, tuning_prompts(model)[:1], warm_up=0, max_new_tokens=8)
         for name, temperature in (("greedy", 0.0), ("sampled", 0.7)):
-            results = race(entries, prompts, warm_up=0, max_new_tokens=NEW_TOKENS, temperature=temperature)
+            racing = {label: entry for label, entry in entries.items() if not (temperature and label in peers)}
+            results = race(racing, prompts, warm_up=0, max_new_tokens=NEW_TOKENS, temperature=temperature)
             report[name] = summary(results, kinds)
             for label, outputs in results.items() if not temperature else ():
                 pairs = zip(outputs, results[PLAIN], strict=True)
