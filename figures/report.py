@@ -4,9 +4,12 @@ import json
 import math
 import re
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import dlm_helpers as dlm
+from dlm_helpers.bench.drafting import DRAFTED, LOOKUP, PLAIN
+from dlm_helpers.bench.llama_cpp import QUANTIZATIONS
 from dlm_helpers.bench.parts import describe_part
 from dlm_helpers.bench.races import RACES
 from dlm_helpers.bench.results import machine_name, read_results, stored_results
@@ -18,7 +21,8 @@ from dlm_helpers.training.checkpoint import CONFIG, expected_shapes, read_config
 
 PUBLISHED = "bench-amd-epyc-2-threads"  # the machine whose results the documents show, unless they name another
 GPU = "bench-nvidia-h100-80gb-hbm3"
-OWN_FILES = {name: name for name in ("calls", "pretrained", "int8", "schemas", "editing", "limits")}  # any machine
+OWN_PARTS = ("calls", "pretrained", "pretrained_large", "int8", "schemas", "editing", "limits")  # from any machine
+OWN_FILES = {name: name for name in OWN_PARTS}
 OWN_FILES["shakespeare"] = "training"
 
 
@@ -44,20 +48,33 @@ def headline(parts: dict[str, Any]) -> str:
     )
 
 
-def calls_headline() -> str:
+def chat_row(size: str, part: str) -> dict[str, str]:
+    """Geometric means over the sets of prompts, greedy and sampled. llama.cpp has its lookup where that is faster."""
+    report = read_results(FIGURES / f"{part}.json")["parts"][part]
+    races = report["greedy"]["rows"], report["sampled"]["rows"]
+    rates = {
+        label: geometric_mean(rate for rows in races for rate in rows[label]["rates"].values()) for label in races[1]
+    }
+    leads = lead_row(f"SmolLM2-{size}, drafted", rates[DRAFTED], rates[PLAIN], rates[LOOKUP], rates)
+    return leads | {"Answers": "unchanged"}
+
+
+def calls_row() -> dict[str, str]:
     rows = read_results(FIGURES / "calls.json")["parts"]["calls"]["rows"]
-    return markdown_table(
-        [
-            {
-                "Decoder": label,
-                "Exact calls": with_range(row["accuracy"], ".0%"),
-                "Tokens a pass": f"{row['tokens_per_pass'][0]:.1f}",
-                "Speed": f"{row['speedup'][0]:.1f}x",
-            }
-            for label, row in rows.items()
-            if label != OVERLAPPED and "lookup" not in label
-        ]
-    )
+    rates = {label: row["speedup"][0] for label, row in rows.items()}
+    right = f"{rows[SPECULATIVE]['accuracy'][0]:.0%} right, AR {rows[TWIN]['accuracy'][0]:.0%}"
+    return lead_row("`calls`", rates[SPECULATIVE], rates[TWIN], rates[NGRAM], rates) | {"Answers": right}
+
+
+def lead_row(model: str, ours: float, plain: float, lookup: float, rates: dict[str, float]) -> dict[str, str]:
+    rivals = {"AR": plain, "AR with lookup": lookup}
+    for kind in QUANTIZATIONS:
+        rivals[f"llama.cpp {kind}"] = max(rate for label, rate in rates.items() if kind in label)
+    return {"Speed over": model} | {name: f"{ours / rate:.1f}x" for name, rate in rivals.items()}
+
+
+def real_models() -> str:
+    return markdown_table([chat_row("1.7B", "pretrained_large"), chat_row("135M", "pretrained"), calls_row()])
 
 
 def graphed_rates(parts: dict[str, Any]) -> str:
@@ -139,20 +156,19 @@ def model_card(name: str) -> dict[str, str]:
     }
 
 
-def drafter_card() -> str:
-    stored = json.loads((DRAFTERS / "smollm2-135m-instruct" / "drafter.json").read_bytes())
+def drafter_card(folder: Path) -> dict[str, str]:
+    stored = json.loads((folder / "drafter.json").read_bytes())
     recipe = stored["recipe"]
     training = stored["training"]
-    card = {
+    return {
+        "Name": f"`{folder.name}`",
         "Layers, width, block": "{layers}, {width}, {block_size}".format(**recipe),
         "Answers": f"{training['prompts']:,}",
-        "Windows of code": f"{recipe['code_windows']:,}",
         "Predictions": f"{training['predictions']:,}",
         "Steps": f"{recipe['steps']:,}",
         "Trained on": training["hardware"]["device"],
-        "Minutes, lessons + training": f"{training['seconds_for_lessons'] / 60:.0f} + {training['seconds'] / 60:.0f}",
+        "Minutes, data + training": f"{training['seconds_for_lessons'] / 60:.0f} + {training['seconds'] / 60:.0f}",
     }
-    return markdown_table([card])
 
 
 def on_each_machine(part: str) -> str:
@@ -175,7 +191,7 @@ def sections() -> dict[str, str]:
     return described | {
         "hardware": f"Measured on: {describe_hardware(bench['hardware'])}.",
         "int8_without_vnni": from_own_file("int8-without-vnni", "int8"),
-        "calls_headline": calls_headline(),
+        "real_models": real_models(),
         "headline": headline(bench["parts"]),
         "rivals": against_rivals(bench["parts"]),
         "gpu_hardware": f"Measured on: {describe_hardware(gpu['hardware'])}.",
@@ -187,7 +203,7 @@ def sections() -> dict[str, str]:
         "pressure": pressure_table(),
         "lengths": lengths_table(),
         "repair": repair_table(),
-        "drafter": drafter_card(),
+        "drafter": markdown_table([drafter_card(folder) for folder in sorted(DRAFTERS.iterdir())]),
         "checkpoints": markdown_table([model_card(name) for name in dlm.RECIPES if (CHECKPOINTS / name).is_dir()]),
     }
 
