@@ -56,7 +56,7 @@ def chat_row(size: str, part: str) -> dict[str, str]:
         label: geometric_mean(rate for rows in races for rate in rows[label]["rates"].values()) for label in races[1]
     }
     leads = lead_row(f"SmolLM2-{size}, drafted", rates[DRAFTED], rates[PLAIN], rates[LOOKUP], rates)
-    return leads | {"Answers": "unchanged"}
+    return leads | {"Answers": "as our int8 AR"}
 
 
 def calls_row() -> dict[str, str]:
