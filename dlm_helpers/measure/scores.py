@@ -9,7 +9,10 @@ from .intervals import Interval, mean_interval, wilson_interval
 
 
 def chrf_of(case: Case, answer: str) -> float:
-    """From 0 to 100: the F-score of character n-grams (Popović, 2015), with sacreBLEU's defaults."""
+    """From 0 to 100: the F-score of character n-grams (Popović, 2015), with sacreBLEU's defaults.
+
+    A report shows the mean over answers, which is not the corpus score that papers quote.
+    """
     from sacrebleu import sentence_chrf
 
     return float(sentence_chrf(answer, case.references).score)

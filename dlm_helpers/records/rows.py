@@ -160,7 +160,7 @@ def pairs_in(turns: list[Turn], left_out: Counter[str]) -> Iterator[Pair]:
 
 def accompanies(part: str, cells: Mapping[str, Any]) -> bool:
     """A column may have the name of one that stands beside a prompt, and hold something else."""
-    if part == "approval":
+    if part == "approval":  # a 0 or a 1 may be a class, so only the words count
         return plain_name(cells[part]) in ("true", "false")
     if part in ("history", "input", "context") and holds_messages(cells["prompt"]):
         return False

@@ -2,6 +2,7 @@
 
 A column is written as its carry (or borrow) and then its digit, from the right: `347+129 (16,07,04)` makes 476.
 Division goes from the left, as each digit of the quotient and its remainder: `476//4 (1r0,1r3,9r0)` makes 119.
+So each digit is a small lookup, at a position that is known in advance.
 """
 
 from collections.abc import Iterable

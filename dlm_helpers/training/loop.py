@@ -88,7 +88,7 @@ class Trainer(ABC):
             for loss in self.batch_losses(progress.steps * self.accumulate + part):
                 (loss / self.accumulate).backward()
                 total += loss.detach() / self.accumulate
-        if ranks.count > 1:
+        if ranks.count > 1:  # gradients are exchanged after the backward pass, not during it
             positions = torch.tensor(progress.positions - before, device=self.device)
             gradients = [weight.grad for weight in self.state.network.parameters() if weight.grad is not None]
             ranks.add_up([total, positions, *gradients])

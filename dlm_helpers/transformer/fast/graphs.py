@@ -1,4 +1,7 @@
-"""The tuned path on a GPU: the same steps, in a few fixed shapes, captured as CUDA graphs. A pass is one launch."""
+"""The tuned path on a GPU: the same steps, in a few fixed shapes, captured as CUDA graphs. A pass is one launch.
+
+The decoding loop still reads each pass's tokens back to the host.
+"""
 
 import weakref
 from collections import defaultdict

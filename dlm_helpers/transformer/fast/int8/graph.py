@@ -2,6 +2,7 @@
 
 No operation lets a token's result depend on the other tokens of its pass: integer products are exact, scales are by
 token, and sums of floats keep one order. So a verified draft gives exactly the text of one token a pass.
+That order is ONNX Runtime's own, so the tests check it.
 
 Shapes: B rows, L tokens, S cache slots, D width, K head width, N tokens whose logits are wanted.
 """
