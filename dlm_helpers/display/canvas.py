@@ -82,7 +82,7 @@ def cells_after(out: Generation, passes: int) -> list[Cell]:
 
 
 def lay_out(cells: list[Cell], columns: int) -> Iterator[tuple[int, int, str, str]]:
-    """(line, column, text, kind) for each run of a cell that fits on one line."""
+    """(line, column, text, kind) for each run of a cell that fits on one line. Lines break between cells."""
     line = column = 0
     for text, kind in cells:
         for index, part in enumerate(text.expandtabs(4).split("\n")):
@@ -90,6 +90,10 @@ def lay_out(cells: list[Cell], columns: int) -> Iterator[tuple[int, int, str, st
                 line = line + 1
                 column = 0
             part = "".join(character if character.isprintable() else "\ufffd" for character in part)
+            if part.strip() and len(part) <= columns < column + len(part):
+                line = line + 1
+                column = 0
+                part = part.removeprefix(" ")
             while part:
                 if column >= columns:
                     line = line + 1

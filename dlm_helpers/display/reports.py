@@ -27,6 +27,8 @@ def plot_comparison(report: Comparison) -> Figure:
         if measure in AXES:
             trivial = max(each["chrf" if measure == "chrf" else "score"] for each in results["baselines"].values())
             axes.axhline(trivial, color=PALETTE["neutral"], linestyle=":", label="the best trivial answer")
+        if measure == "accuracy":
+            axes.yaxis.set_major_formatter("{x:.0%}")
         axes.set_xlabel("speed over the baseline (median, range)")
         axes.set_ylabel(f"{AXES.get(measure, 'bits per byte, or its bound')} (95% interval)")
         axes.set_xlim(left=0)

@@ -10,7 +10,7 @@ from PIL import Image
 import dlm_helpers as dlm
 from dlm_helpers.decoding.record import Draft
 from dlm_helpers.display import animate, animate_race, filmstrip, listing, plot_passes, plot_speeds, table
-from dlm_helpers.display.canvas import cells_after
+from dlm_helpers.display.canvas import cells_after, lay_out
 from dlm_helpers.model.generation import draft_text
 from dlm_helpers.text import Tokenizer
 
@@ -92,3 +92,9 @@ def test_a_listing_is_the_real_source():
 def test_a_table_shows_every_cell():
     shown = table({"x": {"accuracy": 0.9, "note": "a"}, "y": {"accuracy": (0.5, 0.4, 0.6), "other": 7}}).data
     assert all(f">{cell}<" in shown for cell in ("0.9", "a", "50.0% (40.0% to 60.0%)", "7", "note", "other"))
+
+
+def test_a_line_breaks_between_tokens_unless_one_is_longer_than_a_line():
+    cells = [(text, "old") for text in ("Mia", " saw", " Leo", "." * 10)]
+    runs = [(line, column, text) for line, column, text, _ in lay_out(cells, 8)]
+    assert runs == [(0, 0, "Mia"), (0, 3, " saw"), (1, 0, "Leo"), (1, 3, "....."), (2, 0, ".....")]
