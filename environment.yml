@@ -6,4 +6,4 @@ dependencies:
   - pip
   - pip:
       - torch==2.13.0
-      - -e .
+      - -e .[pretrained]
