@@ -100,8 +100,8 @@ def our_field(
         entry(tuning[0], **options)
     if compile and not all(entry.model.compiled for entry in entries.values()):
         return {}, {"skipped": "compilation failed"}
-    diffusion = vars(entries[DIFFUSION].decoder)
-    settings = {key: value for key, value in diffusion.items() if key in ("block_size", "threshold", "reviews")}
+    recorded = ("block_size", "threshold", "reviews", "in_order")
+    settings = {key: value for key, value in vars(entries[DIFFUSION].decoder).items() if key in recorded}
     return entries, {"ngram_settings": ngram, "diffusion_settings": settings}
 
 

@@ -24,6 +24,7 @@ def describe_race(name: str, report: dict[str, Any]) -> str:
         diffusion = "Diffusion alone: blocks of {block_size}, threshold {threshold:g}".format(
             **result["diffusion_settings"]
         )
+        diffusion += ", in order" if result["diffusion_settings"].get("in_order") else ""
         diffusion += ", editing." if "reviews" in result["diffusion_settings"] else "."
         absent = f" Left out: {result['absent']}." if "absent" in result else ""
         parts += [

@@ -37,6 +37,7 @@ class Traits:
     settled: bool  # whether a prompt decides nearly every token of its answer
     allows_stale_cache: bool
     shifted: bool = False  # whether a block's first position is predicted as the AR mode would
+    in_order: bool = False  # whether it should reveal a block from the left
 
 
 class Effort(NamedTuple):

@@ -62,8 +62,7 @@ class Diffusion(Decoder):
         return self.rule or (confident_prefix if self.in_order else confidence_threshold)(self.threshold)
 
     def usual_settings(self, traits: Traits) -> Settings:
-        """A shifted model is far better at a block's first position than at any other."""
-        return {"in_order": True} if traits.shifted else {}
+        return {"in_order": True} if traits.in_order else {}
 
     def effort_settings(self, effort: Effort) -> Settings:
         return {"threshold": effort.threshold}

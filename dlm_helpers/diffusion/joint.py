@@ -8,6 +8,8 @@ from .batch import Batch, Network
 from .objectives import TokenLoss, mask_k_of_n, token_losses
 from .wrong_tokens import add_wrong_tokens
 
+LEAST_WEIGHT = 0.05  # so that a position after a sure miss still learns
+
 
 def joint_attention(length: int, starts: Tensor, sizes: Tensor, block_size: int) -> Tensor:
     """Who sees whom when N noisy blocks follow a clean copy: (B, 1, T, T) with T = length + N * block_size.
@@ -46,6 +48,11 @@ def draw_blocks(batch: Batch, count: int, block_size: int, generator: torch.Gene
     return starts, sizes, masked
 
 
+def survival(losses: Tensor) -> Tensor:
+    """(..., K) cross-entropies -> the chance that every token before each one in its block is drawn right."""
+    return (losses - losses.cumsum(-1)).exp()
+
+
 def joint_loss(
     network: Network,
     batch: Batch,
@@ -56,14 +63,14 @@ def joint_loss(
     wrong_tokens: float = 0.0,
     shifted: bool = False,
     token_loss: TokenLoss = token_losses,
+    in_order: bool = False,
 ) -> Tensor:
     """Next-token loss on a clean copy, plus denoising loss on noisy blocks at any offset, in one pass.
 
     With `wrong_tokens`, the blocks also hold errors, and their visible positions carry a loss too.
     With `shifted`, a noisy position predicts the one after it, as a clean one does.
+    With `in_order`, it counts by its `survival`: a decoder that reveals a prefix has no use for what follows a miss.
     """
-    if shifted and wrong_tokens:
-        raise ValueError("a shifted model does not predict a token where it reads it, so it cannot learn to edit")
     batch = batch.with_first_token_given()
     x0 = batch.x0
     (B, L) = batch.x0.shape
@@ -82,6 +89,8 @@ def joint_loss(
 
     def predict(rows: slice, asked: Tensor) -> Tensor:
         tokens = torch.cat([x0, xt], 1)
+        if shifted:
+            return shifted_logits(network, tokens[rows], sees[rows], all_positions[rows], asked, starts[rows])
         select = torch.nn.functional.pad(asked, (L, 0))
         return network(tokens[rows], sees[rows], all_positions[rows], select)
 
@@ -96,7 +105,12 @@ def joint_loss(
     wanted = torch.cat([x0.roll(-1, 1), targets], 1)[select]
     noisy = select.nonzero()[:, 1] >= L
     next_token = token_losses(logits[~noisy], wanted[~noisy], batch.mask_id).sum() / (~noisy).sum().clamp_min(1)
-    denoising = token_loss(logits[noisy], wanted[noisy], batch.mask_id).sum() / noisy.sum().clamp_min(1)
+    losses = token_loss(logits[noisy], wanted[noisy], batch.mask_id)
+    if in_order:
+        plain = token_losses(logits[noisy].detach(), wanted[noisy], batch.mask_id)
+        by_block = plain.new_zeros(asked.shape).masked_scatter(asked, plain).view(B, blocks, block_size)
+        losses = losses * (LEAST_WEIGHT + survival(by_block).flatten(1)[asked])
+    denoising = losses.sum() / noisy.sum().clamp_min(1)
     return next_token + diffusion_weight * denoising
 
 

@@ -28,10 +28,12 @@ def effort_level(recipe: Recipe, effort: str) -> Effort:
 
 
 def effort_decoder(recipe: Recipe, effort: str, edit: bool = False) -> Decoder:
-    """A model that was not trained to edit only moves its threshold. `edit` edits even where the level would not."""
+    """One that cannot edit, or reveals in order, only moves its threshold. `edit` edits wherever the model can."""
     level = effort_level(recipe, effort)
     if Ability.SCORES in recipe.abilities:
         return TauLeaping(steps=level.steps)
-    if Ability.EDITS in recipe.abilities and (edit or level.reviews is not None):
-        return Editing(threshold=level.threshold, reviews=level.reviews or 0)
-    return Diffusion(threshold=level.threshold, in_order=recipe.shifted)
+    in_order = recipe.reveals_in_order
+    reviews = level.reviews is not None and not in_order
+    if Ability.EDITS in recipe.abilities and (edit or reviews):
+        return Editing(threshold=level.threshold, reviews=level.reviews or 0, in_order=in_order)
+    return Diffusion(threshold=level.threshold, in_order=in_order)

@@ -48,6 +48,7 @@ class Task:
     cells = 0  # of a grid, whose prompt and answer have one character for each
     finite = False  # whether its examples are a data set, and not an endless stream
     default_decoder: str | None = None  # of a joint model, if the usual one does not suit it
+    in_order = False  # whether diffusion alone should reveal its answers from the left
     effort_levels: EffortLevels = ()  # if the usual ones do not suit it
 
     @property

@@ -41,6 +41,7 @@ class Story(Task):
     max_new_tokens = 256
     sample_size = 2000
     temperature = 0.7
+    in_order = True  # surest first, the full stops come early, and the words then fail to fit them
 
     def example(self, shortest: int, longest: int, split: str = "test", seed: int = 0) -> StoryExample:
         """An example with a range of your choice, such as one of `UNSEEN_RANGES`."""

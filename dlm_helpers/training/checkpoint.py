@@ -29,7 +29,7 @@ NetworkConfig = TransformerConfig | EncoderConfig
 
 FORMAT = 1
 OPTIONAL_KEYS = {"untied", "qkv_bias", "shifted", "rope_stretch", "pretrained", "positions", "accumulate"}
-OPTIONAL_KEYS |= {"lora", "start", "ar_steps", "config", "qk_norm", "head_dim", "keep", "sequential"}
+OPTIONAL_KEYS |= {"lora", "start", "ar_steps", "config", "qk_norm", "head_dim", "keep", "sequential", "in_order"}
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"

@@ -20,7 +20,7 @@ from ..diffusion.schedules import Schedule
 from ..diffusion.sedd import sedd_bound, sedd_loss
 from ..diffusion.wrong_tokens import editing_loss
 
-SETTINGS = ("schedule", "noise", "block_size", "blocks", "diffusion_weight", "wrong_tokens", "shifted")
+SETTINGS = ("schedule", "noise", "block_size", "blocks", "diffusion_weight", "wrong_tokens", "shifted", "in_order")
 
 
 def settings_of(function: Callable[..., Any]) -> list[str]:

@@ -56,7 +56,7 @@ LARGEST = {
 }
 MOST_TOKENS_IN_A_BATCH = 2**19
 BUDGETS = ("steps", "minutes", "positions")
-PARTICULAR = ("schedule", "noise", "wrong_tokens", "ar_steps", "shifted")  # refused where they would be ignored
+PARTICULAR = ("schedule", "noise", "wrong_tokens", "ar_steps", "shifted", "in_order")  # refused where ignored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +89,7 @@ class Recipe:
     pretrained: str | None = None  # a published model to start from: its hub name or folder
     lora: int | None = None  # the rank of adapters, which are trained in place of its weights
     shifted: bool = False  # joint: a noisy position predicts the next one, as a clean one does
+    in_order: bool = False  # joint: for a decoder that reveals a block's confident prefix, which becomes its usual one
     start: str | None = None  # a model of ours to start from: its name or folder
     config: TransformerConfig | None = None  # a shape of your own, in place of `size`
     keep: str = "best"  # the weights that are stored: those with the lowest held-out loss, or the "last"
@@ -123,6 +124,11 @@ class Recipe:
         return Ability.NEXT_TOKEN in self.abilities
 
     @property
+    def reveals_in_order(self) -> bool:
+        """A shifted model is far better at a block's first position than at any other."""
+        return self.in_order or self.shifted or (self.task is not None and task(self.task).in_order)
+
+    @property
     def in_place(self) -> bool:
         """Whether the model fills a grid's cells, and does not write an answer after a prompt."""
         return Ability.ANY_CANVAS in self.abilities and self.task is not None and task(self.task).cells > 0
@@ -147,7 +153,7 @@ class Recipe:
         make_plain(self)
         if isinstance(self.config, dict):  # as JSON has it
             object.__setattr__(self, "config", TransformerConfig(**self.config))
-        require_flags(learned_positions=self.learned_positions, shifted=self.shifted)
+        require_flags(learned_positions=self.learned_positions, shifted=self.shifted, in_order=self.in_order)
         self._check_choices()
         self._check_numbers()
 
@@ -186,8 +192,6 @@ class Recipe:
             self._check_pretrained()
         elif self.lora is not None:
             raise ValueError("lora adapts a published model, so it needs pretrained=")
-        if self.shifted and self.wrong_tokens:
-            raise ValueError("shifted cannot be combined with wrong_tokens")
         if self.start is not None and not (isinstance(self.start, str) and self.start):
             raise ValueError(f"start must be a model's name or folder, not {self.start!r}")
         if self.opening_steps and not (self.task and self.causal and self.loss is None):

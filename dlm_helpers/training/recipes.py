@@ -1,12 +1,14 @@
 """The named recipes. Each shipped checkpoint is the product of one, or of a few in turn."""
 
 from dataclasses import replace
+from typing import Any
 
 from .recipe import Recipe
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+_PLAIN_AR: dict[str, Any] = {"objective": "ar", "wrong_tokens": 0.0, "shifted": False, "in_order": False}
 _PYTHON = Recipe(size="small", batch_size=16, steps=2600, weight_decay=0.05, blocks=4, diffusion_weight=0.15)
 _JOINT_TASK = Recipe(steps=5000, weight_decay=0.05, diffusion_weight=1.0)
 _PROGRAMS = replace(_JOINT_TASK, task="programs", batch_size=32, block_size=32, blocks=3, wrong_tokens=0.2)
@@ -19,6 +21,9 @@ _ARITHMETIC = replace(
     block_size=16,
     blocks=6,
     wrong_tokens=0.1,
+)
+_ARITHMETIC_STAGE2 = replace(
+    _ARITHMETIC, start="runs/arithmetic", shifted=True, in_order=True, steps=1800, learning_rate=0.004, seed=1
 )
 _APPS = replace(
     _JOINT_TASK,
@@ -79,6 +84,8 @@ RECIPES = {
     "support-ar": replace(_SUPPORT, objective="ar", wrong_tokens=0.0, batch_size=43),
     "arithmetic": _ARITHMETIC,
     "arithmetic-ar": replace(_ARITHMETIC, objective="ar", wrong_tokens=0.0, batch_size=37),
+    "arithmetic-stage2": _ARITHMETIC_STAGE2,
+    "arithmetic-stage2-ar": replace(_ARITHMETIC_STAGE2, start="runs/arithmetic-ar", batch_size=37, **_PLAIN_AR),
     "sudoku": _SUDOKU,
     "sudoku-ar": replace(_SUDOKU, objective="ar", wrong_tokens=0.0),
     "story": _STORY,
@@ -94,7 +101,12 @@ RECIPES = {
     ),
 }
 
-LATER_STAGES = {"calls": ("calls-stage2",), "calls-ar": ("calls-stage2-ar",)}
+LATER_STAGES = {
+    "arithmetic": ("arithmetic-stage2",),
+    "arithmetic-ar": ("arithmetic-stage2-ar",),
+    "calls": ("calls-stage2",),
+    "calls-ar": ("calls-stage2-ar",),
+}
 
 
 def stages_of(checkpoint: str) -> tuple[str, ...]:

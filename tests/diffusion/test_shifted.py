@@ -35,6 +35,48 @@ def test_the_loss_scores_each_mask_at_the_token_before_it(monkeypatch):
     assert float(loss - ar_loss(network, batch_of(x0))) == pytest.approx(sum(losses) / 4, rel=1e-4)
 
 
+@pytest.mark.parametrize("shifted", [False, True])
+def test_in_order_a_mask_counts_by_the_chance_that_those_before_it_are_right(monkeypatch, shifted):
+    network, x0 = random_network(input_only=1).requires_grad_(), random_tokens(1, 12)
+    masked = torch.tensor([[[True, True, False, True], [True, True, True, True]]])
+    monkeypatch.setattr(joint, "draw_blocks", lambda *_: (torch.tensor([[2, 7]]), torch.tensor([[4, 4]]), masked))
+    terms = []
+    for start, hidden in zip((2, 7), masked[0], strict=True):
+        wanted = x0[0, start : start + 4]
+        text = torch.cat([x0[0, :start], wanted.masked_fill(hidden, MASK)])
+        sees = torch.ones(len(text), len(text)).tril().bool()
+        sees[start:] = True
+        p = network(text[None], sees)[0].softmax(-1)
+        chance = 1.0
+        for at in range(shifted, 4):
+            if hidden[at]:
+                right = p[start + at - shifted, wanted[at]]
+                terms.append(-(joint.LEAST_WEIGHT + chance) * right.log())
+                chance *= float(right.detach())
+    expected = ar_loss(network, batch_of(x0)) + sum(terms) / len(terms)
+    loss = joint_loss(network, batch_of(x0), seeded(), 4, 2, diffusion_weight=1.0, shifted=shifted, in_order=True)
+    weights = list(network.parameters())
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights))
+
+
+def test_with_wrong_tokens_each_guess_and_each_loss_comes_from_the_token_before(monkeypatch):
+    network, x0 = random_network(input_only=1), torch.tensor([[1, 2, 3, 4, 5, 6, 7, 8]])
+    masked = torch.tensor([[[True, False, True, True]]])
+    monkeypatch.setattr(joint, "draw_blocks", lambda *_: (torch.tensor([[2]]), torch.tensor([[4]]), masked))
+    guesses = []
+
+    def spoil(predict, batch, xt, *_):
+        guesses.append(predict(slice(1), xt == MASK))
+        return torch.tensor([[9, 9, 5, MASK]])
+
+    monkeypatch.setattr(joint, "add_wrong_tokens", spoil)
+    loss = joint_loss(network, batch_of(x0), seeded(), 4, 1, diffusion_weight=1.0, wrong_tokens=0.2, shifted=True)
+    torch.testing.assert_close(guesses[0], by_hand(network, [1, 2], [MASK, 4, MASK, MASK])[masked[0, 0]])
+    denoising = F.cross_entropy(by_hand(network, [1, 2], [9, 9, 5, MASK])[1:], x0[0, 3:6])
+    torch.testing.assert_close(loss, ar_loss(network, batch_of(x0)) + denoising)
+
+
 def test_with_blocks_of_one_the_bound_is_the_ar_likelihood():
     network, batch = random_network(input_only=1), batch_of(random_tokens(3, 9), given=3, padding=2)
     bound = joint.joint_bound(network, batch, seeded(), 1, shifted=True)

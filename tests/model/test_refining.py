@@ -36,6 +36,19 @@ def test_on_the_shipped_tasks_effort_buys_accuracy_with_passes(name):
     assert model.generate(examples[0].prompt).passes == high[0].passes
 
 
+@pytest.mark.parametrize("name", ["arithmetic", "story"])
+def test_a_model_that_reveals_in_order_leaves_no_gaps_and_can_still_edit(name):
+    model = dlm.load(name, "cpu")
+    examples = model.task.examples(20, "validation")
+    prompts = [example.prompt for example in examples]
+    options = {"temperature": model.task.temperature, "seed": 0}
+    outputs = model.generate(prompts, decoder="diffusion", **options)
+    assert {token for out in outputs for draft in out.drafts for token in draft.pending} <= {model.tokenizer.mask_id}
+    assert accuracy(model.task, examples, [out.text for out in outputs])[0] >= 0.85
+    edited = model.generate(prompts, decoder="editing", **options)
+    assert accuracy(model.task, examples, [out.text for out in edited])[0] >= 0.85
+
+
 def test_the_twin_writes_the_working_that_the_effort_asks_for():
     twin = dlm.load("arithmetic-ar", "cpu")
     (example,) = twin.task.examples(1, "validation")
