@@ -20,13 +20,18 @@ from dlm_helpers.measure.lineup import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE
 from dlm_helpers.training.checkpoint import CONFIG, expected_shapes, read_config, total_positions
 
 PUBLISHED = "bench-amd-epyc-2-threads"  # the machine whose results the documents show, unless they name another
+LATEST = "bench-intel-xeon-processor-2-60ghz-2-threads"  # its races stand in for the same ones of that machine
 GPU = "bench-nvidia-h100-80gb-hbm3"
 OWN_PARTS = ("calls", "pretrained", "pretrained_large", "int8", "schemas", "editing", "limits")  # from any machine
 OWN_FILES = {name: name for name in OWN_PARTS}
 OWN_FILES["shakespeare"] = "training"
 
 
-def headline(parts: dict[str, Any]) -> str:
+def headline(*files: dict[str, Any]) -> str:
+    """Each race from the last of the result files that has it."""
+    source = {name: results for results in files for name in results["parts"]}
+    parts = {name: results["parts"][name] for name, results in source.items()}
+
     def cell(part: str, decoder: str) -> str:
         rows = [mode["rows"][decoder] for mode in parts[part]["modes"].values() if decoder in mode["rows"]]
         if not rows:
@@ -42,6 +47,7 @@ def headline(parts: dict[str, Any]) -> str:
             {
                 "Task": title,
                 **{decoder: cell(part, decoder) for decoder in (TWIN, NGRAM, SPECULATIVE, OVERLAPPED, DIFFUSION)},
+                **({"Processor": source[part]["hardware"]["processor"]} if len(files) > 1 else {}),
             }
             for part, title in (titles | {"python": "Open text"}).items()
         ]
@@ -183,19 +189,21 @@ def from_own_file(name: str, part: str) -> str:
 
 def sections() -> dict[str, str]:
     bench = read_results(FIGURES / f"{PUBLISHED}.json")
+    latest = read_results(FIGURES / f"{LATEST}.json")
     gpu = read_results(FIGURES / f"{GPU}.json")
     parts = bench["parts"] | read_results(FIGURES / "objectives.json")["parts"]
     described = {name: describe_part(name, part) for name, part in parts.items()}
     described |= {name: on_each_machine(name) for name in ("costs", "corpus")}
     described |= {part: from_own_file(name, part) for name, part in OWN_FILES.items()}
+    described |= {part: from_own_file(LATEST, part) for part in latest["parts"]}
     return described | {
         "hardware": f"Measured on: {describe_hardware(bench['hardware'])}.",
         "int8_without_vnni": from_own_file("int8-without-vnni", "int8"),
         "real_models": real_models(),
-        "headline": headline(bench["parts"]),
+        "headline": headline(bench, latest),
         "rivals": against_rivals(bench["parts"]),
         "gpu_hardware": f"Measured on: {describe_hardware(gpu['hardware'])}.",
-        "gpu_headline": headline(gpu["parts"]),
+        "gpu_headline": headline(gpu),
         "gpu_rates": graphed_rates(gpu["parts"]),
         "gpu_rivals": against_rivals(gpu["parts"], 4),
         "gpu_scaling": describe_part("scaling", gpu["parts"]["scaling"]),
