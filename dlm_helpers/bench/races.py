@@ -13,7 +13,9 @@ from ..text import stdlib_corpus
 from ..training.recipes import RECIPES
 from .contest import contest
 
-RACES = tuple(name for name, recipe in RECIPES.items() if f"{name}-ar" in RECIPES and not recipe.pretrained)
+RACES = tuple(
+    name for name, recipe in RECIPES.items() if f"{name}-ar" in RECIPES and not (recipe.pretrained or recipe.start)
+)
 PROMPTS = {"apps": 100, "story": 100, "python": 60}  # these take longer; the others get 200
 
 
