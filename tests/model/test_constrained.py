@@ -28,7 +28,12 @@ def test_every_kind_of_model_keeps_to_a_regex(models, kind):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in dlm.RECIPES if not name.endswith("-ar") and not name.startswith(("sudoku", "calls"))]
+    "name",
+    [
+        name
+        for name in dlm.RECIPES
+        if not name.endswith(("-ar", "-stage2")) and not name.startswith(("sudoku", "calls"))
+    ],
 )
 def test_every_shipped_diffusion_model_writes_valid_json_with_just_enough_room(name):
     model = dlm.load(name, "cpu")

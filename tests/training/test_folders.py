@@ -60,9 +60,7 @@ def test_a_notebook_that_no_run_wrote_is_not_replaced(tmp_path, capsys):
 
 def test_every_flag_takes_only_a_boolean(book, models, run_folders, tmp_path):
     calls = {
-        lambda **flag: dlm.train(
-            book, out=tmp_path, **flag
-        ): "overwrite progress compile shifted learned_positions",
+        lambda **flag: dlm.train(book, out=tmp_path, **flag): "overwrite progress compile shifted learned_positions",
         lambda **flag: dlm.train(book, out=tmp_path, shifted=True, **flag): "in_order",
         lambda **flag: dlm.train_twins(book, out=tmp_path, **flag): "overwrite progress",
         lambda **flag: dlm.train_drafter("owner/model", **flag): "overwrite progress",
