@@ -36,7 +36,6 @@ class Traits:
     answers: bool  # whether it answers prompts, and does not continue text
     settled: bool  # whether a prompt decides nearly every token of its answer
     allows_stale_cache: bool
-    shifted: bool = False  # whether a block's first position is predicted as the AR mode would
     in_order: bool = False  # whether it should reveal a block from the left
 
 

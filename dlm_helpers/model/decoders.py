@@ -57,7 +57,6 @@ def traits_of(recipe: Recipe, ngrams: NgramTable, drafter_block: int, from_pairs
         answers=bool(own_task or from_pairs),
         settled=settled,
         allows_stale_cache=Ability.ANY_CANVAS in recipe.abilities and not (recipe.in_place or recipe.pretrained),
-        shifted=recipe.shifted,
         in_order=recipe.reveals_in_order,
     )
 
