@@ -19,19 +19,15 @@ from dlm_helpers.measure.cells import describe_hardware, markdown_table, with_ra
 from dlm_helpers.measure.lineup import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE, TWIN
 from dlm_helpers.training.checkpoint import CONFIG, expected_shapes, read_config, total_positions
 
-PUBLISHED = "bench-amd-epyc-2-threads"  # the machine whose results the documents show, unless they name another
-LATEST = "bench-intel-xeon-processor-2-60ghz-2-threads"  # its races stand in for the same ones of that machine
+PUBLISHED = "bench-intel-xeon-processor-2-60ghz-2-threads"  # what the documents show, unless they name another
+OTHER_CPU = "bench-amd-epyc-2-threads"
 GPU = "bench-nvidia-h100-80gb-hbm3"
 OWN_PARTS = ("calls", "pretrained", "pretrained_large", "int8", "schemas", "editing", "limits")  # from any machine
 OWN_FILES = {name: name for name in OWN_PARTS}
 OWN_FILES["shakespeare"] = "training"
 
 
-def headline(*files: dict[str, Any]) -> str:
-    """Each race from the last of the result files that has it."""
-    source = {name: results for results in files for name in results["parts"]}
-    parts = {name: results["parts"][name] for name, results in source.items()}
-
+def headline(parts: dict[str, Any]) -> str:
     def cell(part: str, decoder: str) -> str:
         rows = [mode["rows"][decoder] for mode in parts[part]["modes"].values() if decoder in mode["rows"]]
         if not rows:
@@ -47,20 +43,18 @@ def headline(*files: dict[str, Any]) -> str:
             {
                 "Task": title,
                 **{decoder: cell(part, decoder) for decoder in (TWIN, NGRAM, SPECULATIVE, OVERLAPPED, DIFFUSION)},
-                **({"Processor": source[part]["hardware"]["processor"]} if len(files) > 1 else {}),
             }
             for part, title in (titles | {"python": "Open text"}).items()
+            if part in parts
         ]
     )
 
 
 def chat_row(size: str, part: str) -> dict[str, str]:
-    """Geometric means over the sets of prompts, greedy and sampled. llama.cpp has its lookup where that is faster."""
+    """Median speeds, which one stalled round hardly moves. llama.cpp has its lookup where that is faster."""
     report = read_results(FIGURES / f"{part}.json")["parts"][part]
     races = report["greedy"]["rows"], report["sampled"]["rows"]
-    rates = {
-        label: geometric_mean(rate for rows in races for rate in rows[label]["rates"].values()) for label in races[1]
-    }
+    rates = {label: geometric_mean(rows[label]["speedup"][0] for rows in races) for label in races[1]}
     leads = lead_row(f"SmolLM2-{size}, drafted", rates[DRAFTED], rates[PLAIN], rates[LOOKUP], rates)
     return leads | {"Answers": "as our int8 AR"}
 
@@ -189,21 +183,22 @@ def from_own_file(name: str, part: str) -> str:
 
 def sections() -> dict[str, str]:
     bench = read_results(FIGURES / f"{PUBLISHED}.json")
-    latest = read_results(FIGURES / f"{LATEST}.json")
+    other = read_results(FIGURES / f"{OTHER_CPU}.json")
     gpu = read_results(FIGURES / f"{GPU}.json")
     parts = bench["parts"] | read_results(FIGURES / "objectives.json")["parts"]
     described = {name: describe_part(name, part) for name, part in parts.items()}
     described |= {name: on_each_machine(name) for name in ("costs", "corpus")}
     described |= {part: from_own_file(name, part) for name, part in OWN_FILES.items()}
-    described |= {part: from_own_file(LATEST, part) for part in latest["parts"]}
     return described | {
         "hardware": f"Measured on: {describe_hardware(bench['hardware'])}.",
         "int8_without_vnni": from_own_file("int8-without-vnni", "int8"),
         "real_models": real_models(),
-        "headline": headline(bench, latest),
+        "headline": headline(bench["parts"]),
+        "other_hardware": f"Measured on: {describe_hardware(other['hardware'])}.",
+        "other_headline": headline(other["parts"]),
         "rivals": against_rivals(bench["parts"]),
         "gpu_hardware": f"Measured on: {describe_hardware(gpu['hardware'])}.",
-        "gpu_headline": headline(gpu),
+        "gpu_headline": headline(gpu["parts"]),
         "gpu_rates": graphed_rates(gpu["parts"]),
         "gpu_rivals": against_rivals(gpu["parts"], 4),
         "gpu_scaling": describe_part("scaling", gpu["parts"]["scaling"]),
