@@ -6,6 +6,7 @@ import itertools
 
 from IPython.display import display
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from ..measure.report import Comparison
 from .plots import PALETTE, colour_of
@@ -28,7 +29,7 @@ def plot_comparison(report: Comparison) -> Figure:
             trivial = max(each["chrf" if measure == "chrf" else "score"] for each in results["baselines"].values())
             axes.axhline(trivial, color=PALETTE["neutral"], linestyle=":", label="the best trivial answer")
         if measure == "accuracy":
-            axes.yaxis.set_major_formatter("{x:.0%}")
+            axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
         axes.set_xlabel("speed over the baseline (median, range)")
         axes.set_ylabel(f"{AXES.get(measure, 'bits per byte, or its bound')} (95% interval)")
         axes.set_xlim(left=0)

@@ -13,6 +13,7 @@ from helpers import TINY
 
 import dlm_helpers as dlm
 from dlm_helpers.cli import main
+from dlm_helpers.display import plot_comparison
 from dlm_helpers.measure.cells import as_text
 from dlm_helpers.measure.held_out import HeldOut
 from dlm_helpers.measure.intervals import wilson_interval
@@ -252,6 +253,12 @@ def test_in_a_notebook_a_report_is_its_tables_and_a_plot(twins, book, run_folder
     for report in (dlm.compare(twins[1], twins[0], **QUICK), dlm.compare(run_folders["joint"], book, **QUICK)):
         report._ipython_display_()
         assert shown[-2]["text/markdown"] == str(report) and "image/png" in shown[-1]
+
+
+def test_a_tick_between_whole_percentages_is_not_rounded(twins):
+    axes = plot_comparison(dlm.compare(twins[1], twins[0], **QUICK)).axes[0]
+    axes.set(ylim=(0, 0.2), yticks=[0.025, 0.05, 0.125])
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["2.5%", "5.0%", "12.5%"]
 
 
 def test_rows_left_out_are_reported_once_until_the_data_changes(capsys):
