@@ -142,7 +142,7 @@ def excel_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
     try:
         with opened(path) as file, pandas.ExcelFile(file, engine="openpyxl") as book:
             left_out["sheets after the first"] += len(book.sheet_names) - 1
-            lines = book.parse(header=None, dtype=str, na_filter=False).to_numpy().tolist()
+            lines = pandas.read_excel(book, header=None, dtype=str, na_filter=False).to_numpy().tolist()
     except KeyError as error:
         raise ValueError(f"{path} is not an Excel workbook: {error}") from None
     above, _ = find_header(path, {"": lines[:HEADER_WITHIN]}, named)
