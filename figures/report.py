@@ -51,7 +51,7 @@ def headline(parts: dict[str, Any]) -> str:
 
 
 def chat_row(size: str, part: str) -> dict[str, str]:
-    """Median speeds, which one stalled round hardly moves. llama.cpp has its lookup where that is faster."""
+    """Median speeds, in case a round stalled. llama.cpp has its lookup where that is faster."""
     report = read_results(FIGURES / f"{part}.json")["parts"][part]
     races = report["greedy"]["rows"], report["sampled"]["rows"]
     rates = {label: geometric_mean(rows[label]["speedup"][0] for rows in races) for label in races[1]}
