@@ -3,14 +3,13 @@
 from .adapt import as_denoiser
 from .base import Ability, Decoder
 from .branching import DraftTree, PromptLookup
-from .causal import Autoregressive, NgramDrafting, Speculative
+from .causal import Autoregressive, NgramDrafting, Overlapped, Speculative
 from .constraints import Constraint
 from .denoising import Diffusion
 from .drafted import Drafted
 from .editing import Editing, Remasking
 from .leaping import TauLeaping
 from .loop import decode
-from .overlapped import Overlapped
 from .rules import (
     Rule,
     ancestral,

@@ -22,6 +22,7 @@ class Ability(StrEnum):
     SCORES = "SEDD's scores"
     EDITS = "training with wrong_tokens above 0"
     DRAFTER = "a drafter from dlm.train_drafter"
+    WHOLE_DRAFTS = "a drafter of whole answers"
 
 
 @dataclass(frozen=True, kw_only=True)

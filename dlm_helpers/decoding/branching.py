@@ -1,24 +1,24 @@
 """Decoders that verify a tree of drafts in each pass. Their text is the AR mode's own."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-import torch
 
 from .base import LONGEST_BLOCK, Ability, Decoder, Lossless, Settings, Traits
 from .checks import require_count, require_share
-from .forest import Forest
-from .loop import open_session, require_mask
+from .forest import CHILDREN, DrafterTreeProposer, MaskTreeProposer, NgramTreeProposer, TreeProposer
+from .loop import open_drafting, open_session
+from .ngrams import NgramDrafter, NgramTable
 from .pace import Costs, Pace, measured_costs
-from .protocols import CachedModel, DraftingModel
+from .proposers import DrafterForecasts
+from .protocols import CachedModel, DraftingModel, DraftPlan
 from .record import Row
 from .sampling import Sampler
-from .trees import independent
+from .speculation import draft_and_verify
 
-CHILDREN = 8  # the most tokens that are tried at one position
 LARGEST_TREE = 1024
 USUAL_DRAFT_COST = 0.1
+NGRAM_CONTEXT = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,46 +37,77 @@ class PromptLookup(Lossless):
         if self.token_cost is not None:
             require_share("token_cost", self.token_cost)
 
-    def forest(self, model: Any, session: Any, rows: list[Row], sampler: Sampler) -> Forest:
+    def pace(self, model: Any, rows: list[Row], expected: int = 0) -> Pace:
         drafter_cost = USUAL_DRAFT_COST if hasattr(model, "open_drafting") else 0.0
         costs = measured_costs(model) if self.token_cost is None else Costs(self.token_cost, drafter_cost)
-        branches = hasattr(session, "forecast") or getattr(model, "reads_trees", False)
-        forest = Forest(session, rows, sampler, Pace(costs, len(rows)), branches)
-        forest.grow(self.size)
-        return forest
+        return Pace(costs, len(rows), expected)
+
+    def tree_of(self, model: Any, rows: list[Row]) -> tuple[list[Row], Pace, int, bool]:
+        """Return the arguments that every `TreeProposer` takes."""
+        return rows, self.pace(model, rows), self.size, getattr(model, "reads_trees", False)
 
     def passes(self, model: Any, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        forest = self.forest(model, open_session(model, rows, self.size), rows, sampler)
-        while forest.open():
-            forest.verify()
-            forest.grow(self.size)
-            yield
+        session = open_session(model, rows, self.size)
+        return draft_and_verify(session, TreeProposer(*self.tree_of(model, rows)), rows, sampler)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramTree(PromptLookup):
+    """The guesses of `NgramDrafting` join the copies, each with the probability `chance`. It is a drafter's control."""
+
+    chance: float = 0.8
+    shortest_own: int = 3
+    table: NgramTable | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_share("chance", self.chance)
+        require_count("shortest_own", self.shortest_own)
+
+    def tuning_grid(self, traits: Traits, sampled: bool) -> list[Settings]:
+        return [{"chance": chance, "shortest_own": own} for chance in (0.55, 0.7, 0.85) for own in (2, 6)]
+
+    def fitted_to(self, traits: Traits) -> Decoder:
+        return replace(self, table=traits.ngrams) if self.table is None else self
+
+    def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
+        drafters = [NgramDrafter(self.table or {}, NGRAM_CONTEXT, self.shortest_own) for _ in rows]
+        proposer = NgramTreeProposer(*self.tree_of(model, rows), drafters=drafters, chance=self.chance)
+        return draft_and_verify(open_session(model, rows, self.size), proposer, rows, sampler)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftedTree(PromptLookup):
-    """A drafter gives the chance of each path through a block. The likeliest paths join the copies."""
+    """A drafter gives the probability of each path, and the likeliest paths join the copies.
 
+    A position that is less sure than `confidence` waits for the drafter's next pass. With `block_size=1`, the drafter
+    writes one token a pass, as an AR model would.
+    """
+
+    confidence: float = 0.8
+    block_size: int | None = None  # None is the drafter's own
     needs = frozenset({Ability.NEXT_TOKEN, Ability.DRAFTER})
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_share("confidence", self.confidence)
+        if self.block_size is not None:
+            require_count("block_size", self.block_size, largest=LONGEST_BLOCK)
+
     def passes(self, model: DraftingModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        session = model.open_drafting(len(rows), max(len(row.prompt) + row.budget for row in rows) + self.size)
-        forest = self.forest(model, session, rows, sampler)
-        while forest.open():
-            forest.verify()
-            drafting = forest.pace.may_draft()
-            for b, grower in forest.open():
-                session.remember(b, grower.start, grower.columns)
-                if drafting:
-                    grower.forecast = session.forecast(b, grower.text, CHILDREN, forest.pace.worth_extending)
-                    grower.forecast_saw_copy = True
-            forest.grow(self.size)
-            yield
+        session = open_drafting(model, rows, self.size)
+        pace = self.pace(model, rows, model.drafter_block if model.whole_answers else 0)
+        forecasts = DrafterForecasts(session, rows, model.whole_answers)
+        plan = DraftPlan(CHILDREN, self.confidence, self.block_size)
+        proposer = DrafterTreeProposer(
+            rows, pace, self.size, session.reads_trees, forecasts=forecasts, plan=plan, block_size=model.drafter_block
+        )
+        return draft_and_verify(session, proposer, rows, sampler)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftTree(PromptLookup):
-    """The same from a joint model's own diffusion mode, which takes every other pass."""
+    """A joint model's own diffusion mode drafts in every other pass, and its likeliest paths join the copies."""
 
     draft_length: int = 8
     needs = frozenset({Ability.NEXT_TOKEN, Ability.MASKS})
@@ -93,22 +124,6 @@ class DraftTree(PromptLookup):
         return DraftedTree(size=self.size, token_cost=self.token_cost) if Ability.DRAFTER in traits.abilities else self
 
     def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        forest = self.forest(model, open_session(model, rows, self.size + self.draft_length), rows, sampler)
-        while forest.open():
-            if forest.pace.may_draft():
-                self.draft(forest, sampler)
-                forest.grow(self.size)
-                yield
-            if forest.open():
-                forest.verify()
-                forest.grow(self.size)
-                yield
-
-    def draft(self, forest: Forest, sampler: Sampler) -> None:
-        """One pass over the tentative tokens and a block of masks, whose first position the AR mode settles."""
-        forest.grow(0)
-        logits = sampler.without_mask(forest.verify((require_mask(sampler),) * self.draft_length))[:, 1:]
-        chances, tokens = logits.softmax(-1, dtype=torch.float32).topk(min(CHILDREN, logits.shape[-1]))
-        for b, grower in forest.open():
-            positions = zip(tokens[b].tolist(), chances[b].tolist(), strict=True)
-            grower.forecast = independent([dict(zip(*each, strict=True)) for each in positions])
+        session = open_session(model, rows, self.size + self.draft_length)
+        proposer = MaskTreeProposer(*self.tree_of(model, rows), sampler=sampler, length=self.draft_length)
+        return draft_and_verify(session, proposer, rows, sampler)

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from .base import LONGEST_BLOCK, Ability, Decoder, Lossless, Settings, Traits
-from .checks import require_count
+from .checks import require_count, require_share
 from .drafted import Drafted
-from .loop import feed, open_rows, open_session, require_mask
+from .loop import feed, open_rows, open_session
 from .ngrams import NgramDrafter, NgramTable
+from .proposers import MaskProposer, NgramProposer
 from .protocols import CachedModel
 from .record import Row
 from .sampling import Sampler
-from .verify import verify_greedy, verify_sampled
+from .speculation import draft_and_verify
 
 
 @dataclass(frozen=True)
@@ -61,16 +62,7 @@ class NgramDrafting(Lossless):
     def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         session = open_session(model, rows, self.draft_length)
         drafters = [NgramDrafter(self.table or {}, self.longest_context, self.shortest_own) for _ in rows]
-        while active := open_rows(rows):
-            drafts = [list[int]() for _ in rows]
-            for b, row in active:
-                drafts[b] = drafters[b].draft([*row.prompt, *row.prediction, *row.tokens], self.draft_length)
-            length = max(map(len, drafts))
-            drafts = [draft + [0] * (length - len(draft)) for draft in drafts]
-            kept = verify_greedy(drafts, sampler.sample(feed(session, rows, drafts, keep=length + 1)).tolist())
-            for b, row in active:
-                row.advance(kept[b], cached=len(kept[b]) - 1)
-            yield
+        return draft_and_verify(session, NgramProposer(drafters, self.draft_length), rows, sampler)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,26 +87,34 @@ class Speculative(Lossless):
         return Drafted(draft_length=self.draft_length) if Ability.DRAFTER in traits.abilities else self
 
     def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        K = self.draft_length
-        session = open_session(model, rows, K)
-        masks = [[require_mask(sampler)] * K for _ in rows]
-        while active := open_rows(rows):
-            # The last clean token predicts the block's first position causally, so that token is final at once.
-            logits = feed(session, rows, masks, noisy=K, keep=K + 1)
-            q = None if sampler.greedy else sampler.probabilities(logits)
-            drawn = sampler.sample(logits) if q is None else sampler.draw(q)
-            first = drawn[:, :1].tolist()
-            drafts = drawn[:, 2:].tolist()
-            for b, row in active:
-                row.advance(first[b], pending=drafts[b], unverified=True)
-            yield
+        session = open_session(model, rows, self.draft_length)
+        return draft_and_verify(session, MaskProposer(rows, sampler, self.draft_length), rows, sampler)
 
-            if active := open_rows(rows):
-                logits = feed(session, rows, drafts, keep=K)
-                if q is None:
-                    kept = verify_greedy(drafts, sampler.sample(logits).tolist())
-                else:
-                    kept = verify_sampled(drawn[:, 2:], sampler.probabilities(logits), q[:, 2:], sampler)
-                for b, row in active:
-                    row.advance(kept[b], cached=len(kept[b]) - 1)
-                yield
+
+@dataclass(frozen=True, kw_only=True)
+class Overlapped(Lossless):
+    """Each pass reads a draft causally, and masks after it. It bets that the whole draft will be accepted.
+
+    If it is, the masks have drafted what follows. If not, they are wasted, and the next pass only drafts. To win the
+    bet more often, a draft ends where the drafter's confidence in all of it falls below `threshold`.
+    """
+
+    draft_length: int = 8
+    threshold: float = 0.3
+    needs = frozenset({Ability.NEXT_TOKEN, Ability.MASKS})
+
+    def __post_init__(self) -> None:
+        require_count("draft_length", self.draft_length, largest=LONGEST_BLOCK)
+        require_share("threshold", self.threshold)
+
+    def usual_settings(self, traits: Traits) -> Settings:
+        return {"draft_length": traits.draft_length, "threshold": 0.3 if traits.settled else 0.1}
+
+    def tuning_grid(self, traits: Traits, sampled: bool) -> list[Settings]:
+        lengths = sorted({max(2, traits.block_size // 2), max(2, traits.block_size)})
+        return [{"draft_length": length, "threshold": threshold} for length in lengths for threshold in (0.1, 0.3, 0.6)]
+
+    def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
+        session = open_session(model, rows, self.draft_length)
+        proposer = MaskProposer(rows, sampler, self.draft_length, self.threshold)
+        return draft_and_verify(session, proposer, rows, sampler)

@@ -1,6 +1,6 @@
-"""Drafts of any length, copied from the text itself or from a prediction of the answer."""
+"""Drafts that need no network: the longest end of the text is found elsewhere, and what followed it is copied."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 LONGEST_MATCH = 64
@@ -13,35 +13,35 @@ class Copy(NamedTuple):
     matched: int  # the tokens before them that agree with the end of the text
 
     def chance(self, depth: int) -> float:
-        """Of its token at `depth`, if those before it were right. The longer a match, the likelier it goes on."""
+        """Estimate the probability of the token at `depth`, if those before it were right. A long match goes on."""
         length = self.matched + depth
         return max(length, 1) / (length + 2)
 
 
-def spelled(tokens: Sequence[int]) -> str:
-    """A character for each token, so that Python's string search does the matching."""
+def spelled(tokens: Iterable[int]) -> str:
+    """Give each token a character, so that Python's string search does the matching."""
     return "".join(map(chr, tokens))
 
 
-def longest_match(text: Sequence[int], source: str, near: int) -> tuple[int, int]:
-    """The length of the longest end of `text` that is in `source`, and where it ends there.
+def longest_match(ending: str, source: str, near: int, shortest: int = 1) -> tuple[int, int]:
+    """Return the length of the longest end of `ending` that is in `source`, and where it ends there.
 
-    Of several places, the first after `near` is taken, or else the last before it.
+    Of several places, the first after `near` is taken, or else the last. Under `shortest` tokens, the length is 0.
     """
-    ending = spelled(text[-LONGEST_MATCH:])
     found = (0, near)
-    for size in range(1, len(ending) + 1):
-        at = source.find(ending[-size:], max(near - size, 0))
-        if at < 0 and (at := source.rfind(ending[-size:])) < 0:
+    for size in range(shortest, len(ending) + 1):
+        suffix = ending[-size:]
+        at = source.find(suffix, max(near - size, 0))
+        if at < 0 and (at := source.rfind(suffix)) < 0:
             break
         found = (size, at + size)
     return found
 
 
-def copy_from_text(text: list[int], length: int) -> Copy:
-    """What followed the text's end when it last occurred. A match that runs into the end repeats."""
-    matched, end = longest_match(text, spelled(text[:-1]), len(text))
-    copied = text[end : end + length]
+def copy_from_text(text: str, length: int, longest: int = LONGEST_MATCH) -> Copy:
+    """Copy what followed the end of a `spelled` text when it last occurred. A match that runs into the end repeats."""
+    matched, end = longest_match(text[-longest:], text[:-1], len(text))
+    copied = list(map(ord, text[end : end + length]))
     return Copy((copied * length)[:length] if len(copied) < length else copied, matched)
 
 
@@ -54,9 +54,10 @@ class Prediction:
         self.place = 0
 
     def copy(self, answer: list[int], length: int) -> Copy:
-        matched, end = longest_match(answer[:-1], self.source, self.place)  # a pass ends on a token that differs
+        ending = spelled(answer[-LONGEST_MATCH - 1 :])
+        matched, end = longest_match(ending[:-1], self.source, self.place)  # a pass ends on a token that differs
         if matched >= SURE_MATCH:
             self.place = end
-        matched, end = longest_match(answer, self.source, self.place)
+        matched, end = longest_match(ending[-LONGEST_MATCH:], self.source, self.place)
         credit = PREDICTION_CREDIT if matched or not answer else 0
         return Copy(self.tokens[end : end + length], matched + credit)

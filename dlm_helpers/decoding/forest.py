@@ -1,137 +1,175 @@
-"""A batch's draft trees, verified in one pass.
+"""Proposing trees: the likeliest paths of copies, and of a forecast from n-grams, the model's masks or a drafter."""
 
-Only the trunk of a tree is cached where it belongs. So what the model chooses on a side branch is tentative: it leads
-the next trunk, and is chosen again there with the same random number. Every final token then comes from the very logits
-that plain decoding computes, and no cache is ever rearranged.
-"""
-
+import math
 from statistics import fmean
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from .controls import steer
-from .copying import Prediction, copy_from_text
+from .copying import Prediction, copy_from_text, spelled
+from .ngrams import NgramDrafter
 from .pace import Pace
-from .protocols import Grammar
+from .proposers import DrafterForecasts
+from .protocols import DraftPlan, Grammar
 from .record import Row
 from .sampling import Sampler
-from .trees import ROOT, Forecast, Path, Tree, grow, independent, walk
+from .speculation import Proposal, Result
+from .trees import NO_FORECAST, Forecast, Path, Tree, grow, independent
 
-NO_FORECAST = independent([])
+CHILDREN = 8  # the most tokens that are tried at one position
 SURE_COPY = 0.85  # a drafter that has seen a less likely copy judges it better than its match's length does
 
 
 def within(grammar: Grammar, answer: list[int], chances: dict[int, float]) -> dict[int, float]:
-    """The drafts that may follow `answer`. A forced token is certain, and a refused one is never tried."""
+    """Keep the drafts that may follow `answer`. A forced token is certain, and a refused one is never tried."""
     if (forced := grammar.forced(answer)) is not None:
         return {forced: 1.0}
     return {token: chance for token, chance in chances.items() if grammar.admits([*answer, token])}
 
 
-class Grower:
-    """One row's tree, and what it is grown from."""
+class TreeProposer:
+    """Proposes a tree of copies, with as many nodes as `pace` says will pay. A subclass adds a `forecast`."""
 
-    def __init__(self, row: Row, sampler: Sampler) -> None:
-        self.row = row
-        self.sampler = sampler
-        self.uniforms = [] if sampler.greedy else sampler.uniform(torch.empty(row.budget)).tolist()  # by position
-        self.prediction = Prediction(row.prediction)
-        self.tentative: list[int] = []
-        self.forecast: Forecast = NO_FORECAST  # of what follows `text`
-        self.forecast_saw_copy = False
-        self.tree = Tree([], [])
-        self.promised = 0.0  # the number of its nodes that should be accepted
-        # Of the latest pass:
-        self.start = 0
-        self.columns: list[int] = []  # those of its tokens that were accepted, from position `start` on
-        self.text: list[int] = []  # as far as it chose
-        self.unread: Path = ()  # the tokens that a grammar then forced
+    sure_copy = 0.0  # a copy from the text that is less likely than this is left to the forecast
+    depth_beside_copy = math.inf  # how far the forecast is asked along a sure copy
 
-    def grow(self, size: int, floor: float, branches: bool) -> None:
-        row = self.row
-        answer = row.tokens + self.tentative
+    def __init__(self, rows: list[Row], pace: Pace, size: int, branches: bool) -> None:
+        """Without `branches`, each tree is a chain."""
+        self.rows = rows
+        self.pace = pace
+        self.size = size
+        self.branches = branches
+        self.predictions = [Prediction(row.prediction) for row in rows]
+        self.tentative: list[list[int]] = [[] for _ in rows]  # what the model chose on a side branch
+        self.promised = [0.0] * len(rows)  # how many nodes of each tree should be accepted
+        self.width = 0  # of the latest pass, beyond one token
+
+    def forecast(self, b: int) -> Forecast:
+        """Forecast what follows a row's final and tentative tokens."""
+        return NO_FORECAST
+
+    def tree(self, b: int, size: int) -> Tree:
+        row = self.rows[b]
+        answer = row.tokens + self.tentative[b]
         depth = 0 if row.is_end(answer[-1] if answer else None) else min(size, row.budget - len(answer) - 1)
-        copies = [copy_from_text(row.prompt + answer, depth), self.prediction.copy(answer, depth)] if depth > 0 else []
+        lead = tuple(self.tentative[b][: row.room - 1])
+        lead = lead[:-1] if lead and row.is_end(lead[-1]) else lead
+        chances = {}
+        if depth > 0 and size > len(lead):
+            chances = grow(self.children(b, answer, depth), size - len(lead), self.pace.floor)
+        self.promised[b] = sum(chances.values())
+        return Tree.of([lead[:end] for end in range(1, len(lead) + 1)] + [lead + path for path in chances])
+
+    def children(self, b: int, answer: list[int], depth: int) -> Forecast:
+        """Join the forecast with the copies from the text and from any prediction, within any grammar."""
+        row = self.rows[b]
+        forecast = self.forecast(b)
+        own = copy_from_text(spelled(row.prompt + answer), depth)
+        predicted = self.predictions[b].copy(answer, depth)
 
         def children(path: Path) -> dict[int, float]:
-            at = len(path)
-            chances = dict(self.forecast(self.unread + path)) if at < depth else {}
-            judged = self.forecast_saw_copy and chances and copies[0].chance(at) < SURE_COPY
-            for copy in copies[1:] if judged else copies:
-                if at < len(copy.tokens) and tuple(copy.tokens[:at]) == path:
-                    chances[copy.tokens[at]] = max(chances.get(copy.tokens[at], 0), copy.chance(at))
-            if row.grammar and at < depth:
+            if (at := len(path)) >= depth:
+                return {}
+            copies = [each for each in (own, predicted) if at < len(each.tokens) and tuple(each.tokens[:at]) == path]
+            copying = at >= self.depth_beside_copy and any(each.chance(at) >= self.sure_copy for each in copies)
+            chances = {} if copying else dict(forecast(path))
+            if chances and own.chance(at) < self.sure_copy:
+                copies = [each for each in copies if each is not own]
+            for copy in copies:
+                chances[copy.tokens[at]] = max(chances.get(copy.tokens[at], 0), copy.chance(at))
+            if row.grammar:
                 chances = within(row.grammar, [*answer, *path], chances)
-            ranked = sorted(chances, key=chances.__getitem__, reverse=True)[: None if branches else 1]
+            ranked = sorted(chances, key=chances.__getitem__, reverse=True)[: None if self.branches else 1]
             return {token: chances[token] for token in ranked if not row.is_end(token)}
 
-        lead = tuple(self.tentative[: row.room - 1])
-        lead = lead[:-1] if lead and row.is_end(lead[-1]) else lead
-        chances = grow(children, size - len(lead), floor) if size > len(lead) else {}
-        self.tree = Tree.of([lead[:end] for end in range(1, len(lead) + 1)] + [lead + path for path in chances])
-        self.promised = sum(chances.values())
+        return children
 
-    def settle(self, logits: Tensor) -> int:
-        """From the logits (1 + nodes, V) of the text's last token and the tree. Returns the new nodes accepted."""
-        row = self.row
+    def proposals(self, size: int, masks: int = 0) -> list[Proposal]:
+        trees = [Tree([], []) if row.finish_reason else self.tree(b, size) for b, row in enumerate(self.rows)]
+        self.width = masks + max(len(tree.tokens) for tree in trees)
+        return [Proposal(*tree, masks=masks) for tree in trees]
 
-        def choose(node: int, draft: list[int]) -> int:
-            own = logits[node - ROOT].clone()
-            steer(own, row, draft)
-            return int(self.sampler.sample(own, self.uniforms[len(row.tokens) + len(draft)] if self.uniforms else None))
+    def propose(self, rows: list[Row]) -> list[Proposal]:
+        return self.proposals(self.size)
 
-        chosen, nodes = walk(self.tree, choose)
-        on_trunk = sum(node < len(self.tree.trunk) for node in nodes)
-        accepted = max(len(nodes) - len(self.tentative), 0)
-        read = len(row.uncached())
-        self.start = row.cached
-        self.columns = [*range(read), *(read + node for node in nodes)]
-        self.text = row.prompt + row.tokens + chosen
-
-        row.logits = logits if row.logprobs is not None else None
-        row.advance(chosen[: on_trunk + 1], cached=on_trunk)
-        final = len(row.prompt) + len(row.tokens)
-        self.tentative = self.text[final:]
-        self.unread = tuple((row.prompt + row.tokens)[len(self.text) :])
-        self.forecast = NO_FORECAST
-        return accepted
+    def observe(self, result: Result) -> None:
+        accepted = []
+        for b, (chosen, start, columns) in result.verdicts.items():
+            row = self.rows[b]
+            accepted.append(max(len(chosen) - 1 - len(self.tentative[b]), 0))
+            beyond = start + len(columns) + 1 - len(row.prompt) - len(row.tokens)
+            self.tentative[b] = chosen[-beyond:] if beyond > 0 else []
+        self.pace.record(self.width, fmean(self.promised[b] for b in result.verdicts), fmean(accepted))
 
 
-class Forest:
-    def __init__(self, session: Any, rows: list[Row], sampler: Sampler, pace: Pace, branches: bool) -> None:
-        """Without `branches`, each tree is a chain."""
-        self.session = session
-        self.growers = [Grower(row, sampler) for row in rows]
-        self.pace = pace
-        self.branches = branches
+class NgramTreeProposer(TreeProposer):
+    """Adds the guesses of n-grams, each with one probability."""
 
-    def open(self) -> list[tuple[int, Grower]]:
-        return [(b, grower) for b, grower in enumerate(self.growers) if not grower.row.finish_reason]
+    def __init__(self, *tree: object, drafters: list[NgramDrafter], chance: float) -> None:
+        super().__init__(*tree)  # type: ignore[arg-type]
+        self.drafters = drafters
+        self.chance = chance
 
-    def grow(self, size: int) -> None:
-        """The new trunks are recorded as the latest pass's drafts."""
-        for _, grower in self.open():
-            grower.grow(size, self.pace.floor, self.branches)
-            if drafts := grower.row.drafts:
-                drafts[-1] = drafts[-1]._replace(pending=tuple(grower.tree.trunk), unverified=True)
+    def forecast(self, b: int) -> Forecast:
+        row = self.rows[b]
+        text = [*row.prompt, *row.tokens, *self.tentative[b]]
+        return lambda path: dict.fromkeys(self.drafters[b].draft([*text, *path], 1), self.chance)
 
-    def verify(self, masks: tuple[int, ...] = ()) -> Tensor:
-        """One pass. Returns the logits of any `masks`, which may follow only chains."""
-        active = self.open()
-        tokens: list[list[int]] = [[] for _ in self.growers]
-        for b, grower in active:
-            tokens[b] = [*grower.row.uncached(), *grower.tree.tokens, *masks]
-        widest = max(len(grower.tree.tokens) for _, grower in active)
-        branched = any(grower.tree.trunk != grower.tree.tokens for _, grower in active)
-        shape = {"parents": [grower.tree.parents for grower in self.growers]} if branched else {}
-        starts = [grower.row.cached for grower in self.growers]
-        logits: Tensor = self.session(tokens, starts, len(masks), 1 + widest + len(masks), **shape)
 
-        promised = fmean(grower.promised for _, grower in active)
-        accepted = fmean(
-            grower.settle(logits[b, widest - len(grower.tree.tokens) : widest + 1]) for b, grower in active
-        )
-        self.pace.record(widest + len(masks), promised, accepted)
-        return logits[:, widest + 1 :]
+class MaskTreeProposer(TreeProposer):
+    """Adds what the model predicts for a block of masks, which takes every other pass."""
+
+    def __init__(self, *tree: object, sampler: Sampler, length: int) -> None:
+        super().__init__(*tree)  # type: ignore[arg-type]
+        self.sampler = sampler
+        self.length = length
+        self.forecasts: dict[int, Forecast] = {}
+
+    def forecast(self, b: int) -> Forecast:
+        return self.forecasts.get(b, NO_FORECAST)
+
+    def propose(self, rows: list[Row]) -> list[Proposal]:
+        if not self.forecasts and self.pace.may_draft():
+            return self.proposals(0, self.length)  # the masks follow only the tentative tokens
+        return self.proposals(self.size)
+
+    def observe(self, result: Result) -> None:
+        super().observe(result)
+        self.forecasts = {}
+        if result.mask_logits.shape[1]:
+            logits = self.sampler.without_mask(result.mask_logits)[:, 1:]  # the AR mode chose the first mask's token
+            chances, tokens = logits.softmax(-1, dtype=torch.float32).topk(min(CHILDREN, logits.shape[-1]))
+            for b, (_, start, columns) in result.verdicts.items():
+                row = self.rows[b]
+                forced = max(len(row.prompt) + len(row.tokens) - (start + len(columns) + 1), 0)
+                positions = zip(tokens[b, forced:].tolist(), chances[b, forced:].tolist(), strict=True)
+                self.forecasts[b] = independent([dict(zip(*each, strict=True)) for each in positions])
+
+
+class DrafterTreeProposer(TreeProposer):
+    """Adds a drafter's likeliest paths. The drafter goes on for as long as the expected gain beats its cost."""
+
+    def __init__(self, *tree: object, forecasts: DrafterForecasts, plan: DraftPlan, block_size: int) -> None:
+        super().__init__(*tree)  # type: ignore[arg-type]
+        self.forecasts = forecasts
+        self.plan = plan
+        self.depth_beside_copy = block_size
+        self.gain = max(min(plan.block_size or block_size, block_size) / 3, 1)  # the tokens that a further pass adds
+        self.sure_copy = math.inf if forecasts.whole_answers else SURE_COPY
+        self.drafting = False
+
+    def forecast(self, b: int) -> Forecast:
+        if not self.drafting:
+            return NO_FORECAST
+        least = {"least_for_step": self.pace.least_for_step, "least_for_pass": self.pace.least_for_pass(self.gain)}
+        return self.forecasts.forecast(b, self.plan._replace(**least))  # type: ignore[arg-type]
+
+    def propose(self, rows: list[Row]) -> list[Proposal]:
+        self.drafting = bool(self.forecasts.answers) and self.pace.may_draft()
+        before = sum(len(row.sketches) for row in rows)
+        proposals = self.proposals(self.size)
+        self.pace.pay_for_drafts(max((sum(len(row.sketches) for row in rows) - before) / len(rows) - 1, 0))
+        return proposals
+
+    def observe(self, result: Result) -> None:
+        super().observe(result)
+        self.forecasts.observe(result)

@@ -11,7 +11,7 @@ from .base import Decoder, as_decoder
 from .checks import require_count
 from .constraints import Constraint, WithinBudget
 from .controls import is_steered, restrict_first, steer_draft
-from .protocols import CachedModel, Denoiser, DraftingModel, Scorer, Session
+from .protocols import CachedModel, Denoiser, DraftingModel, DraftingSession, Scorer, Session
 from .record import Row
 from .sampling import Sampler
 
@@ -36,6 +36,11 @@ def open_session(model: CachedModel, rows: list[Row], overrun: int = 0, exact: b
     if not all(row.prompt for row in rows):
         raise ValueError("a cached model needs at least one token, such as a start token, in each prompt")
     return model.open(len(rows), max(len(row.prompt) + row.budget for row in rows) + overrun)
+
+
+def open_drafting(model: DraftingModel, rows: list[Row], overrun: int = 0) -> DraftingSession:
+    length = max(len(row.prompt) + row.budget for row in rows) + overrun
+    return model.open_drafting([row.prompt for row in rows], length)
 
 
 def feed(session: Session, rows: list[Row], extra: list[list[int]], noisy: int = 0, keep: int = 1) -> Tensor:

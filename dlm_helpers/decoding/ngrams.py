@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from .copying import longest_match, spelled
+
 NgramTable = Mapping[tuple[int, ...], int]  # context -> its most frequent next token
 
 
@@ -34,7 +36,7 @@ def count_ngrams(tokens: Tensor, longest: int = 6, limit: int = 12_000) -> dict[
 
 
 class NgramDrafter:
-    """Guesses for one growing text, from the longest context found in the text itself or in `table`.
+    """Guesses for one text, from the longest context found in the text itself or in `table`.
 
     The table leaves out a long context where a shorter one guesses the same. So a chance match in the text can hide a
     sure guess, unless matches of fewer than `shortest_own` tokens are passed over.
@@ -44,26 +46,26 @@ class NgramDrafter:
         self.table = table
         self.longest = longest
         self.shortest_own = shortest_own
-        self.own: dict[tuple[int, ...], int] = {}
-        self.read = 1
+        self.text: list[int] = []
+        self.letters = ""
 
     def draft(self, text: list[int], length: int) -> list[int]:
-        """Up to `length` tokens to follow `text`, which extends the text of the previous call."""
-        for at in range(self.read, len(text)):
-            context = tuple(text[max(at - self.longest, 0) : at])
-            for cut in range(len(context) - self.shortest_own + 1):
-                self.own[context[cut:]] = text[at]
-        self.read = len(text)
+        """Guess up to `length` tokens to follow `text`."""
+        known = len(self.text) if text[: len(self.text)] == self.text else 0
+        self.letters = self.letters[:known] + spelled(text[known:])
+        self.text = text
+        source = self.letters[:-1]
         context = tuple(text[-self.longest :])
+        ending = self.letters[-self.longest :]
         draft = list[int]()
-        while len(draft) < length and (token := self._next(context)) is not None:
-            draft.append(token)
+        while len(draft) < length:
+            size = len(context)
+            while size and context[-size:] not in self.table:
+                size -= 1
+            matched, end = longest_match(ending, source, len(text), max(size, self.shortest_own))
+            if not (matched or size):
+                break
+            draft.append(token := text[end] if matched else self.table[context[-size:]])
             context = (*context, token)[-self.longest :]
+            ending = (ending + chr(token))[-self.longest :]
         return draft
-
-    def _next(self, context: tuple[int, ...]) -> int | None:
-        for cut in range(len(context)):
-            for source in (self.own, self.table):
-                if (token := source.get(context[cut:])) is not None:
-                    return token
-        return None

@@ -6,8 +6,8 @@ One that says `reads_trees` has sessions that also take `parents=`: for each row
 in. Each of these sees only its ancestors, and is cached in the slot of its place in the pass.
 """
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -32,22 +32,32 @@ class CachedModel(Protocol):
         """An empty cache for `rows` texts of up to `length` tokens. Only drafts reach past `context`."""
 
 
+class DraftPlan(NamedTuple):
+    """How much work a drafter should do for one forecast."""
+
+    children: int = 1  # the most tokens that it offers after a path
+    confidence: float = 0.8  # a position of a block that is less sure than this waits for the drafter's next pass
+    block_size: int | None = None  # if it is to be less than the drafter's own
+    least_for_pass: float = 0.0  # the probability that a path needs, to get a further pass after it
+    least_for_step: float = 0.0  # and to get a step of the sequential head
+    show: Callable[[list[int]], None] | None = None  # is given the drafted answer after each pass
+
+
 class DraftingSession(Session, Protocol):
-    def propose(self, row: int, text: list[int]) -> tuple[list[int], list[float]]:
-        """Tokens to follow `text`, and the chance of each. The last pass read `text` up to its last token."""
+    reads_trees: bool
 
     def remember(self, row: int, start: int, columns: list[int]) -> None:
-        """Of the tokens that the last pass read, these are the row's text from position `start` on."""
+        """Note that, of the tokens that the last pass read, these are the row's text from position `start` on."""
 
-    def forecast(self, row: int, text: list[int], count: int, least: float = 0.0) -> Forecast:
-        """For each path after `text`, the `count` likeliest tokens. All but its last token is remembered.
-
-        It may offer none after a path whose chance is under `least`.
-        """
+    def forecast(self, row: int, answer: list[int], plan: DraftPlan) -> Forecast:
+        """Forecast the likeliest tokens after `answer` and any path. All but its last token has been remembered."""
 
 
 class DraftingModel(CachedModel, Protocol):
-    def open_drafting(self, rows: int, length: int) -> DraftingSession: ...
+    whole_answers: bool  # whether its drafter needs no states, and so can draft before the first pass
+    drafter_block: int
+
+    def open_drafting(self, prompts: list[list[int]], length: int) -> DraftingSession: ...
 
 
 class Denoiser(Protocol):

@@ -32,6 +32,7 @@ class Row:
     began: float = field(default_factory=time.perf_counter)
     tokens: list[int] = field(default_factory=list)
     drafts: list[Draft] = field(default_factory=list)
+    sketches: list[Draft] = field(default_factory=list)  # the passes of a drafter of whole answers
     finish_reason: FinishReason | None = None
     cached: int = 0  # the leading positions whose keys and values are final
     suffix: list[int] = field(default_factory=list)  # given text that follows the budget
@@ -109,3 +110,14 @@ class Row:
             self.follow(self.grammar)
         pending = () if self.finish_reason else tuple(pending[: self.room])
         self.drafts.append(Draft(len(self.tokens), pending, time.perf_counter() - self.began, unverified))
+
+    def show_draft(self, draft: Sequence[int]) -> None:
+        """Record, with the latest pass, the draft that the next will verify. A drafter's sketches show their own."""
+        if draft and not self.sketches:
+            settled, _, seconds, _ = self.drafts[-1]
+            self.drafts[-1] = Draft(settled, tuple(draft[: self.room]), seconds, unverified=True)
+
+    def sketch(self, answer: Sequence[int]) -> None:
+        """Record a pass of a drafter, after which its draft of the whole answer is this, masks included."""
+        pending = tuple(answer[len(self.tokens) : self.budget])
+        self.sketches.append(Draft(len(self.tokens), pending, time.perf_counter() - self.began, unverified=True))

@@ -14,6 +14,9 @@ def independent(marginals: Sequence[Mapping[int, float]]) -> Forecast:
     return lambda path: marginals[len(path)] if len(path) < len(marginals) else {}
 
 
+NO_FORECAST = independent([])
+
+
 class Tree(NamedTuple):
     """Nodes in the order of a pass. The trunk comes first, so its cache slots are its positions."""
 

@@ -19,6 +19,7 @@ from dlm_helpers.decoding import (
     top_margin,
     top_probability,
 )
+from dlm_helpers.decoding.trees import independent
 from dlm_helpers.diffusion import ScoreModel, ScoreNoise
 from dlm_helpers.transformer import Runner
 
@@ -46,16 +47,18 @@ def prompt_of(length):
 def with_drafter(model, draft):
     """Its drafter says `draft` from position 1 on."""
 
-    def open_drafting(rows, length):
-        inner = model.open(rows, length)
+    def open_drafting(prompts, length):
+        inner = model.open(len(prompts), length)
 
         def session(*arguments):
             return inner(*arguments)
 
-        session.propose = lambda row, text: (draft[len(text) - 1 :][:8], [1.0] * 8)
+        session.remember = lambda row, start, columns: None
+        session.forecast = lambda row, answer, plan: independent([{token: 1.0} for token in draft[len(answer) :][:8]])
         return session
 
     model.open_drafting = open_drafting
+    model.whole_answers = False
     return model
 
 

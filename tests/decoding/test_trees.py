@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlm_helpers.decoding import Autoregressive, DraftTree, PromptLookup, Sampler, decode
+from dlm_helpers.decoding.branching import NgramTree
 from dlm_helpers.decoding.constraints import Constraint, WithinBudget
-from dlm_helpers.decoding.copying import Prediction, copy_from_text
-from dlm_helpers.decoding.forest import Grower
+from dlm_helpers.decoding.copying import Prediction, copy_from_text, spelled
+from dlm_helpers.decoding.forest import SURE_COPY, TreeProposer
 from dlm_helpers.decoding.loop import run_passes
 from dlm_helpers.decoding.pace import Costs, Pace, measured_costs
 from dlm_helpers.decoding.record import Row
@@ -30,6 +31,7 @@ RUNNERS = {
 }
 PROMPTS = [[1], [2, 3, 2, 3, 2], [4, 5, 6, 7, 8, 9, 4]]
 TREE = DraftTree(draft_length=4, size=24, token_cost=0.0)
+NGRAMS = NgramTree(token_cost=0.05, table={(token,): token + 1 for token in range(9)})
 
 
 @given(st.lists(st.lists(st.floats(0.01, 0.33), min_size=3, max_size=3), min_size=1, max_size=3), st.integers(1, 20))
@@ -80,7 +82,7 @@ def test_trees_write_the_ar_text_even_for_a_seed(kind, temperature):
         rows = decode(runner, decoder, prompts, budget, Sampler(temperature, seed=3, mask_id=MASK), end_id=0)
         return [(row.tokens, row.finish_reason) for row in rows]
 
-    for decoder, budget in itertools.product((TREE, PromptLookup(token_cost=0.0), DraftTree()), (1, 2, 33)):
+    for decoder, budget in itertools.product((TREE, PromptLookup(token_cost=0.0), DraftTree(), NGRAMS), (1, 2, 33)):
         assert [texts(decoder, [each], budget) for each in PROMPTS] == [
             texts(Autoregressive(), [each], budget) for each in PROMPTS
         ]
@@ -131,7 +133,7 @@ def test_a_copy_comes_from_the_latest_longest_match(text):
         (size, at) for size in range(1, 31) for at in range(size, len(text)) if text[at - size : at] == text[-size:]
     ]
     size, at = max(ends, default=(0, len(text)))
-    assert copy_from_text(text, 5) == ((text[at:] * 5)[:5], size)
+    assert copy_from_text(spelled(text), 5) == ((text[at:] * 5)[:5], size)
 
 
 def test_a_prediction_resumes_at_the_nearest_place_after_a_change():
@@ -176,16 +178,23 @@ def test_a_tree_drafts_what_a_grammar_forces_and_nothing_that_it_refuses():
     moves[1, 3] = 2
     moves[2, [4, 5]] = 3
     grammar = WithinBudget(Constraint(moves, torch.tensor([False, False, False, True]), end_id=0), 8)
-    grower = Grower(Row([9], 8, 0, grammar=grammar), Sampler())
-    grower.forecast = independent([{7: 0.6, 1: 0.4}, {8: 1.0}, {6: 0.5, 5: 0.5}])
-    grower.grow(8, floor=0.1, branches=True)
-    assert grower.tree.tokens == [1, 3, 5]
+    proposer = TreeProposer([Row([9], 8, 0, grammar=grammar)], Pace(Costs(0.1, 0.0), 1), 8, branches=True)
+    proposer.forecast = lambda b: independent([{7: 0.6, 1: 0.4}, {8: 1.0}, {6: 0.5, 5: 0.5}])
+    assert proposer.tree(0, 8).tokens == [1, 3, 5]
 
 
 @pytest.mark.parametrize(("repeated", "saw_copy", "first"), [(2, False, 3), (2, True, 99), (20, True, 21)])
 def test_a_drafter_overrules_only_a_short_copy_that_it_has_seen(repeated, saw_copy, first):
-    grower = Grower(Row([*range(1, 30), *range(1, repeated + 1)], 8, 0), Sampler())
-    grower.forecast = independent([{99: 0.3}])
-    grower.forecast_saw_copy = saw_copy
-    grower.grow(1, 0.0, True)
-    assert grower.tree.tokens == [first]
+    proposer = TreeProposer([Row([*range(1, 30), *range(1, repeated + 1)], 8, 0)], Pace(Costs(0.0, 0.0), 1), 1, True)
+    proposer.forecast = lambda b: independent([{99: 0.3}])
+    proposer.sure_copy = SURE_COPY if saw_copy else 0.0
+    assert proposer.tree(0, 1).tokens == [first]
+
+
+def test_ngrams_in_a_tree_draft_from_their_table():
+    model = Scripted(lambda text, at, noisy: sure_of(at, vocab_size=20))
+    with_table, without = (
+        decode(model, each, [[0]], 9, Sampler())[0] for each in (NGRAMS, PromptLookup(token_cost=0.05))
+    )
+    assert with_table.tokens == without.tokens == list(range(1, 10))
+    assert (with_table.passes, without.passes) == (1, 9)
