@@ -50,6 +50,7 @@ class Task:
     default_decoder: str | None = None  # of a joint model, if the usual one does not suit it
     in_order = False  # whether diffusion alone should reveal its answers from the left
     effort_levels: EffortLevels = ()  # if the usual ones do not suit it
+    greeting = ""  # what its model can do, which `dlm chat` says first
 
     @property
     def spacing(self) -> list[str]:
@@ -59,6 +60,10 @@ class Task:
     def prepare(self, prompt: str, effort: str = "high") -> str:
         """The text that a model reads for this prompt. One that it could not read is a `ValueError`."""
         return prompt
+
+    def tidy(self, answer: str) -> str:
+        """Return a model's finished answer as the user should get it."""
+        return answer
 
     def examples(self, count: int, split: str = "test", seed: int = 0) -> list[Example]:
         """The first `count` examples of the stream for this split and seed."""

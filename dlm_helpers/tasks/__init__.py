@@ -1,9 +1,10 @@
-"""Tasks whose answers can be checked. All but `calls` are synthetic."""
+"""Tasks whose answers can be checked. All but `calls` and `calls_or_none` are synthetic."""
 
 from ..records.task import Example, Task, register_task, split_by, task
 from .apps import Apps
 from .arithmetic import Arithmetic
 from .calls import Calls
+from .declining import CallsOrNone
 from .programs import Programs
 from .sandbox import run_function
 from .story import Story
@@ -12,5 +13,5 @@ from .support import Support
 
 __all__ = ["Example", "Task", "run_function", "split_by", "task"]
 
-for kind in (Programs, Sudoku, SmallSudoku, Arithmetic, Apps, Support, Story, Calls):
+for kind in (Programs, Sudoku, SmallSudoku, Arithmetic, Apps, Support, Story, Calls, CallsOrNone):
     register_task(kind)

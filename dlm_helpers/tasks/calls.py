@@ -89,11 +89,28 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def with_repeats_listed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object in which a key that is given several values has a list of them."""
+    values: dict[str, list[Any]] = {}
+    for key, value in pairs:
+        values.setdefault(key, []).append(value)
+    return {
+        key: own[0]
+        if len(own) == 1
+        else [item for each in own for item in (each if isinstance(each, list) else [each])]
+        for key, own in values.items()
+    }
+
+
 class Calls(Task):
     name = "calls"
     max_new_tokens = 128
     finite = True
     default_decoder = "speculative"  # on validation requests, diffusion alone is no faster, and less often right
+    greeting = (
+        "I turn a request into a function call. I can get the weather, book a restaurant, play music, add to a "
+        f'playlist, rate a book, find a creative work, and find film times. Try "{OWN_REQUESTS[0]}"'
+    )
 
     @cached_property
     def _splits(self) -> dict[str, list[Example]]:
@@ -125,6 +142,14 @@ class Calls(Task):
 
     def prepare(self, prompt: str, effort: str = "high") -> str:
         return prompt.strip()
+
+    def tidy(self, answer: str) -> str:
+        """Give a slot that the model names twice a list, as the data does. A JSON parser would drop the first value."""
+        try:
+            merged = json.loads(answer, object_pairs_hook=with_repeats_listed)
+        except ValueError:
+            return answer
+        return answer if merged == json.loads(answer) else json.dumps(merged, ensure_ascii=False)
 
     def check(self, example: Example, answer: str) -> bool:
         """The same call, whatever the spacing and the order of the keys."""
