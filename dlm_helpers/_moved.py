@@ -11,7 +11,7 @@ MOVED = {  # a module that is gone -> those that now have its names
     "efforts": "model.effort",
     "generation": "model.generation",
     "jupyter": "cli.jupyter",
-    "loading": "model.loading model.training",
+    "loading": "model.loading model.drafters model.training",
     "prompting": "model.prompts",
     "shipped": "common.shipped",
     "measure.bench": "bench.races bench.likelihood bench.startup",

@@ -13,13 +13,13 @@ from .common.devices import hardware, resolve_device
 from .common.files import new_run_folder
 from .common.functions import load_function
 from .common.hub import settle_progress_bars
-from .common.shipped import CHECKPOINTS, FIGURES, NOTEBOOKS, PRESETS
+from .common.shipped import CHECKPOINTS, DRAFTED_CHECKPOINTS, FIGURES, NOTEBOOKS, PRESETS
 from .display import Animation, use_style
 from .measure.rows import ROWS_SUFFIX, data_hash, write_rows
-from .model import Model
+from .model import Model, train_drafter
 from .model.loading import load
 from .model.training import train
-from .training.recipes import RECIPES, stages_of
+from .training.recipes import DRAFTER_STEPS, RECIPES, stages_of
 
 T = TypeVar("T")
 
@@ -75,9 +75,18 @@ class NotebookRun:
 
     def adapted(self, name: str) -> Model | None:
         """Shipped adapters on their base, in int8 on a CPU. As `published`, it is None if the base cannot be had."""
-        if self.preset == "full" and not self.published(str(RECIPES[name].pretrained)):
+        checkpoint = DRAFTED_CHECKPOINTS.get(name, name)
+        dtype = "int8" if self.device.type == "cpu" else "float32"
+        if self.preset != "full":
+            return self.published(name, dtype=dtype)
+        if not self.published(str(RECIPES[stages_of(checkpoint)[0]].pretrained)):
             return None
-        return self.published(str(self.folder_of(name)), dtype="int8" if self.device.type == "cpu" else "float32")
+        folder = self.folder_of(checkpoint)
+        if name == checkpoint:
+            return self.published(str(folder), dtype=dtype)
+        drafter = self.folder / f"{name}-drafter"
+        train_drafter(folder, steps=DRAFTER_STEPS[name], out=drafter, device=self.device, seed=self.seed)
+        return self.published(str(folder), str(drafter), dtype)
 
     def checkpoint(self, source: str, objective: str, task: str | None = None) -> Model:
         """A user's checkpoint, which must be of the kind that the notebook is about."""

@@ -2,12 +2,13 @@
 
 import json
 import math
+import os
 import re
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-import dlm_helpers as dlm
+from dlm_helpers.bench.calls import NGRAM_TREE, VERIFIED
 from dlm_helpers.bench.drafting import DRAFTED, LOOKUP, PLAIN
 from dlm_helpers.bench.llama_cpp import QUANTIZATIONS
 from dlm_helpers.bench.parts import describe_part
@@ -16,13 +17,22 @@ from dlm_helpers.bench.results import machine_name, read_results, stored_results
 from dlm_helpers.bench.rivals import rivals_table
 from dlm_helpers.common.shipped import CHECKPOINTS, DRAFTERS, FIGURES, ROOT
 from dlm_helpers.measure.cells import describe_hardware, markdown_table, with_range
-from dlm_helpers.measure.lineup import DIFFUSION, NGRAM, OVERLAPPED, SPECULATIVE, TWIN
+from dlm_helpers.measure.lineup import DIFFUSION, LABELS, NGRAM, OVERLAPPED, OWN_AR, SPECULATIVE, TWIN
 from dlm_helpers.training.checkpoint import CONFIG, expected_shapes, read_config, total_positions
 
 PUBLISHED = "bench-intel-xeon-processor-2-60ghz-2-threads"  # what the documents show, unless they name another
 OTHER_CPU = "bench-amd-epyc-2-threads"
 GPU = "bench-nvidia-h100-80gb-hbm3"
-OWN_PARTS = ("calls", "pretrained", "pretrained_large", "int8", "schemas", "editing", "limits")  # from any machine
+OWN_PARTS = (
+    "calls",
+    "job",
+    "pretrained",
+    "pretrained_large",
+    "int8",
+    "schemas",
+    "editing",
+    "limits",
+)  # from any machine
 OWN_FILES = {name: name for name in OWN_PARTS}
 OWN_FILES["shakespeare"] = "training"
 
@@ -62,19 +72,31 @@ def chat_row(size: str, part: str) -> dict[str, str]:
 def calls_row() -> dict[str, str]:
     rows = read_results(FIGURES / "calls.json")["parts"]["calls"]["rows"]
     rates = {label: row["speedup"][0] for label, row in rows.items()}
-    right = f"{rows[SPECULATIVE]['accuracy'][0]:.0%} right, AR {rows[TWIN]['accuracy'][0]:.0%}"
-    return lead_row("`calls`", rates[SPECULATIVE], rates[TWIN], rates[NGRAM], rates) | {"Answers": right}
+    right = f"as our int8 AR: {rows[VERIFIED]['accuracy'][0]:.0%} right"
+    return lead_row("`calls`", rates[VERIFIED], rates[TWIN], max(rates[NGRAM], rates[NGRAM_TREE]), rates) | {
+        "Answers": right
+    }
+
+
+def job_row() -> dict[str, str]:
+    rows = read_results(FIGURES / "job.json")["parts"]["job"]["rows"]
+    ours = rows[LABELS["tree"]]
+    copying = max(row["speedup"][0] for label, row in rows.items() if row["rival"] and label != OWN_AR)
+    leads = lead_row("TOPv2, by the recipe above", ours["speedup"][0], rows[OWN_AR]["speedup"][0], copying, {})
+    return leads | {"Answers": f"as our int8 AR: {ours['accuracy'][0]:.0%} right"}
 
 
 def lead_row(model: str, ours: float, plain: float, lookup: float, rates: dict[str, float]) -> dict[str, str]:
-    rivals = {"AR": plain, "AR with lookup": lookup}
+    rivals = {"AR": plain, "AR with copying": lookup}
     for kind in QUANTIZATIONS:
-        rivals[f"llama.cpp {kind}"] = max(rate for label, rate in rates.items() if kind in label)
-    return {"Speed over": model} | {name: f"{ours / rate:.1f}x" for name, rate in rivals.items()}
+        rivals[f"llama.cpp {kind}"] = max((rate for label, rate in rates.items() if kind in label), default=0)
+    return {"Speed over": model} | {name: f"{ours / rate:.1f}x" if rate else "not run" for name, rate in rivals.items()}
 
 
 def real_models() -> str:
-    return markdown_table([chat_row("1.7B", "pretrained_large"), chat_row("135M", "pretrained"), calls_row()])
+    return markdown_table(
+        [calls_row(), job_row(), chat_row("1.7B", "pretrained_large"), chat_row("135M", "pretrained")]
+    )
 
 
 def graphed_rates(parts: dict[str, Any]) -> str:
@@ -207,7 +229,7 @@ def sections() -> dict[str, str]:
         "lengths": lengths_table(),
         "repair": repair_table(),
         "drafter": markdown_table([drafter_card(folder) for folder in sorted(DRAFTERS.iterdir())]),
-        "checkpoints": markdown_table([model_card(name) for name in dlm.RECIPES if (CHECKPOINTS / name).is_dir()]),
+        "checkpoints": markdown_table([model_card(name) for name in sorted(os.listdir(CHECKPOINTS))]),
     }
 
 

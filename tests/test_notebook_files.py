@@ -64,7 +64,8 @@ def test_a_full_run_takes_a_checkpoints_stages_in_turn(caller, monkeypatch):
     monkeypatch.setattr(notebook, "train", lambda name, start, out, **_: runs.append((name, start, out)))
     run = NotebookRun("99", "full", "cpu", 0, "full")
     last = run.folder_of("calls-ar")
-    assert runs == [("calls-ar", None, run.folder / "calls-ar"), ("calls-stage2-ar", run.folder / "calls-ar", last)]
+    first, second = run.folder / "calls-ar", run.folder / "calls-stage2-ar"
+    assert runs == [("calls-ar", None, first), ("calls-stage2-ar", first, second), ("calls-stage3-ar", second, last)]
 
 
 def test_a_run_is_refused_the_committed_figures_as_its_folder(caller, monkeypatch, capsys):

@@ -112,6 +112,8 @@ def public_race(model: Model, count: int, peers: dict[str, Entry]) -> dict[str, 
             racing = {label: entry for label, entry in entries.items() if not (temperature and label in peers)}
             results = race(racing, prompts, warm_up=0, max_new_tokens=NEW_TOKENS, temperature=temperature)
             report[name] = summary(results, kinds)
+            if not temperature:
+                report["over_lookup"] = {"prompts": len(prompts), "by_kind": lead_over_lookup(results, kinds)}
             for label, outputs in results.items() if not temperature else ():
                 pairs = zip(outputs, results[PLAIN], strict=True)
                 report[name]["rows"][label]["same_as_ar"] = sum(out.tokens == plain.tokens for out, plain in pairs)
@@ -123,8 +125,14 @@ def bench_pretrained(device: str | None, count: int | None = None) -> dict[str, 
     return public_race(load(CHAT_MODEL, device, dtype="int8"), count or PROMPTS, peers)
 
 
+def lead_over_lookup(results: dict[str, list[Generation]], kinds: Sequence[str]) -> dict[str, Interval]:
+    """Return the drafter's speed over lookup's, on each set and on all. Both write the same text, so times compare."""
+    groups = [{"all": results[label]} | by_kind(results[label], kinds) for label in (LOOKUP, DRAFTED)]
+    return {kind: ratio_interval(*([out.seconds for out in each[kind]] for each in groups)) for kind in groups[0]}
+
+
 def bench_pretrained_large(device: str | None, count: int | None = None) -> dict[str, Any]:
-    """A whole race takes hours on two cores. So unless `count` says so, only the drafter answers every prompt.
+    """A whole race takes hours on two cores. So unless `count` says so, only the drafter and lookup get every prompt.
 
     `transformers` is left out: in fp32 it needs 7 GB more, and is far slower than any other.
     """
@@ -132,10 +140,12 @@ def bench_pretrained_large(device: str | None, count: int | None = None) -> dict
     report = public_race(model, count or LARGE_PROMPTS, {})
     if (count or LARGE_PROMPTS) < PROMPTS:
         kinds, prompts = public_requests(PROMPTS)
-        outputs = [model.generate(prompt, NEW_TOKENS, decoder="tree") for prompt in prompts]
-        groups = by_kind(outputs, kinds)
+        entries = {LOOKUP: Contestant.of(model, "lookup"), DRAFTED: Contestant.of(model, "tree")}
+        results = race(entries, prompts, warm_up=0, max_new_tokens=NEW_TOKENS)
+        groups = by_kind(results[DRAFTED], kinds)
         report["alone"] = {
             "prompts": PROMPTS,
             "by_kind": {kind: tokens_per_pass(each) for kind, each in groups.items()},
         }
+        report["over_lookup"] = {"prompts": len(prompts), "by_kind": lead_over_lookup(results, kinds)}
     return report

@@ -13,7 +13,6 @@ from einops import rearrange
 
 from ..common.devices import processor_flags
 from ..decoding.base import Settings
-from ..decoding.record import Draft
 from ..measure.lineup import fastest
 from ..measure.race import Entry
 from ..model import Model
@@ -21,9 +20,11 @@ from ..model.generation import Generation
 from ..pretrained.export import published_weights
 from ..transformer import llama_config
 from .contest import LLAMA_CPP
+from .peers import timed_answer
 
 QUANTIZATIONS = ("Q8_0", "Q4_0")
-LOOKUP_LENGTHS = (1, 2, 4, 10)
+LOOKUP_LENGTHS = (1, 2, 3, 4, 7, 10)  # its Q4_0 kernel takes rows in fours, which suits 3 and 7
+NGRAM_SIZES = (1, 2, 3, 5)
 CONTEXT = 1024
 INSTRUCTION_SETS = {  # Linux's name for each that speeds llama.cpp, and llama.cpp's own
     "avx": "AVX",
@@ -111,8 +112,10 @@ def quantized_files(twin: Model, folder: Path) -> dict[str, Path]:
     return files
 
 
-def open_llama(path: Path, flash_attention: bool, lookup: int = 0, all_logits: bool = False) -> Any:
-    """With as many threads as we use. `lookup` is the length of its prompt lookup's drafts."""
+def open_llama(
+    path: Path, flash_attention: bool, lookup: int = 0, all_logits: bool = False, max_ngram_size: int = 2
+) -> Any:
+    """Open a model with as many threads as we use. `lookup` is the length of its prompt lookup's drafts."""
     from llama_cpp import Llama
     from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
@@ -122,7 +125,7 @@ def open_llama(path: Path, flash_attention: bool, lookup: int = 0, all_logits: b
         n_threads=torch.get_num_threads(),
         n_threads_batch=torch.get_num_threads(),
         flash_attn=flash_attention,
-        draft_model=LlamaPromptLookupDecoding(num_pred_tokens=lookup) if lookup else None,
+        draft_model=LlamaPromptLookupDecoding(max_ngram_size, lookup) if lookup else None,
         logits_all=all_logits or bool(lookup),
         verbose=False,
     )
@@ -131,10 +134,10 @@ def open_llama(path: Path, flash_attention: bool, lookup: int = 0, all_logits: b
 class LlamaCppEntry:
     """An entry for a race. It keeps the template's opening cached, as our int8 path does, and nothing more."""
 
-    def __init__(self, twin: Model, path: Path, flash_attention: bool = False, lookup: int = 0) -> None:
+    def __init__(self, twin: Model, path: Path, flash_attention: bool = False, **drafting: Any) -> None:
         self.twin = twin
         self.passes = 0
-        self.llama = open_llama(path, flash_attention, lookup)
+        self.llama = open_llama(path, flash_attention, **drafting)
         self.run_pass = self.llama.eval
         self.llama.eval = self.counted_pass
 
@@ -146,20 +149,11 @@ class LlamaCppEntry:
         tokenizer = self.twin.tokenizer
         self.llama.n_tokens = min(self.llama.n_tokens, len(tokenizer.opening))
         self.passes = 0
-        tokens: list[int] = []
-        drafts: list[Draft] = []
         self.llama.set_seed(seed)
         sampling = {"temp": temperature, "top_k": 0, "top_p": 1.0, "min_p": 0.0} if temperature else {"temp": 0.0}
         began = time.perf_counter()
-        for token in self.llama.generate(self.twin.encode_prompt(prompt), **sampling):
-            if not (ended := token == tokenizer.end_id or token in tokenizer.other_ends):
-                tokens.append(token)
-            drafts[self.passes - 1 :] = [Draft(len(tokens), (), time.perf_counter() - began)]
-            if ended or len(tokens) == max_new_tokens:
-                break
-        text = tokenizer.decode(tokens)
-        seconds = drafts[-1].seconds
-        return Generation(text, tokens, self.passes, seconds, "stop" if ended else "length", drafts, tokenizer)
+        tokens = self.llama.generate(self.twin.encode_prompt(prompt), **sampling)
+        return timed_answer(tokens, tokenizer, max_new_tokens, began, lambda: self.passes)
 
 
 def llama_cpp_entries(
@@ -172,6 +166,7 @@ def llama_cpp_entries(
         entry = partial(LlamaCppEntry, twin, path)
         plain = fastest([{"flash_attention": flash} for flash in (False, True)], entry, prompts, 1, options)
         drafting = fastest([plain | {"lookup": length} for length in LOOKUP_LENGTHS], entry, prompts, 1, options)
+        drafting = fastest([drafting | {"max_ngram_size": size} for size in NGRAM_SIZES], entry, prompts, 1, options)
         entries[f"{LLAMA_CPP} {kind}"] = entry(**plain)
         entries[f"{LLAMA_CPP} {kind} + prompt lookup"] = entry(**drafting)
         record[kind] = drafting
@@ -186,5 +181,6 @@ def describe_llama_cpp(record: Settings) -> str:
     notes = [f"{describe_build(record)}."]
     for kind in QUANTIZATIONS:
         flash = "with" if record[kind]["flash_attention"] else "without"
-        notes.append(f"{kind}: {flash} flash attention, lookups of {record[kind]['lookup']}.")
+        matches = record[kind].get("max_ngram_size", 2)
+        notes.append(f"{kind}: {flash} flash attention, lookups of {record[kind]['lookup']} by {matches}-grams.")
     return " ".join(notes)

@@ -12,6 +12,7 @@ from .costs import bench_costs
 from .drafting import bench_pretrained, bench_pretrained_large
 from .editing import bench_editing, describe_editing
 from .int8 import bench_int8, describe_int8
+from .job import bench_job, describe_job
 from .likelihood import bench_likelihood, bench_training
 from .limits import bench_limits, describe_limits
 from .memory import bench_memory
@@ -55,6 +56,7 @@ PARTS = {
     "likelihood": Part(bench_likelihood, describe_likelihood),
     "startup": Part(bench_startup, describe_startup),
     "calls": Part(bench_calls, describe_calls, usual=False),
+    "job": Part(bench_job, describe_job, usual=False),
     "int8": Part(bench_int8, describe_int8, usual=False),
     "pretrained": Part(bench_pretrained, describe_pretrained, usual=False),
     "pretrained_large": Part(bench_pretrained_large, describe_pretrained, usual=False),

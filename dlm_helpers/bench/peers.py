@@ -1,6 +1,7 @@
-"""An outside peer: the AR twin's own weights, run by `transformers.generate`."""
+"""Timing an outside peer's answer, and the simplest peer: the AR twin's weights, run by `transformers.generate`."""
 
 import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +11,24 @@ from ..measure.race import Entry
 from ..model import Model
 from ..model.generation import Generation
 from ..pretrained.encoder import quietly
+from ..text import Tokenizer
 from ..transformer import llama_config, llama_weights
+
+
+def timed_answer(
+    written: Iterable[int], tokenizer: Tokenizer, max_new_tokens: int, began: float, passes: Callable[[], int]
+) -> Generation:
+    """Take a peer's tokens up to the answer's end. `passes` counts its passes so far."""
+    tokens: list[int] = []
+    drafts: list[Draft] = []
+    for token in written:
+        if not (ended := token == tokenizer.end_id or token in tokenizer.other_ends):
+            tokens.append(token)
+        drafts[passes() - 1 :] = [Draft(len(tokens), (), time.perf_counter() - began)]
+        if ended or len(tokens) == max_new_tokens:
+            break
+    reason: Any = "stop" if ended else "length"
+    return Generation(tokenizer.decode(tokens), tokens, passes(), drafts[-1].seconds, reason, drafts, tokenizer)
 
 
 def prompt_ids(twin: Model, prompt: Any) -> list[int]:

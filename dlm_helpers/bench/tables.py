@@ -121,6 +121,9 @@ def describe_pretrained(report: dict[str, Any]) -> str:
             f"The drafter's greedy tokens a pass on {alone['prompts']} prompts of each set: {listed}. "
             f"Their geometric mean is {mean:.2f}."
         )
+    if lead := report.get("over_lookup"):
+        listed = ", ".join(f"{with_range(each, '.2f', 'x')} on {kind}" for kind, each in lead["by_kind"].items())
+        parts.append(f"The drafter's greedy speed over lookup's, on {lead['prompts']} prompts: {listed}.")
     if ceiling := report.get("lookup_ceiling"):
         parts.append(f"With drafts of any length, greedy prompt lookup would get {ceiling:.2f} tokens a pass.")
     return "\n\n".join(parts)

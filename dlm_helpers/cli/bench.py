@@ -79,7 +79,7 @@ def add_commands(commands: Any) -> None:
     parts_help = (
         f"any of {', '.join(name for name, part in PARTS.items() if part.usual)} (default: all these); calls, int8, "
         "pretrained, pretrained_large, schemas or editing, which download models; limits or corpus, for large "
-        "inputs; or objectives, which trains 22 models"
+        "inputs; job, which trains for half an hour; or objectives, which trains 22 models"
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=parts_help)
     parser.add_argument(
@@ -96,7 +96,7 @@ def add_commands(commands: Any) -> None:
     yours.add_argument("--model", metavar="PATH", help="its folder or name")
     yours.add_argument("--data", metavar="DATA", help="what it was trained on; the test split is used")
     yours.add_argument("--twin", metavar="PATH", help="default: PATH-ar, or else the model's own AR mode")
-    yours.add_argument("--drafter", metavar="DIR", help="for a published model")
+    yours.add_argument("--drafter", metavar="DIR", help="from dlm drafter, for that model")
     yours.add_argument("--check", metavar="my.py:name", help="a function of prompt, expected and answer")
     yours.add_argument("--decoders", nargs="+", metavar="NAME", help="who races the baseline (default: all)")
     yours.add_argument("--compile", action="store_true", help="race compiled, not eager")

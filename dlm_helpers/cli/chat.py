@@ -20,7 +20,7 @@ def add_commands(commands: Any) -> None:
     chat.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     chat.add_argument("--decoder", metavar="NAME", help="default: the model's own")
     chat.add_argument("--dtype", help="int8 is the fast path for a published model on a CPU")
-    chat.add_argument("--drafter", type=expanded, metavar="DIR", help="for a published model")
+    chat.add_argument("--drafter", type=expanded, metavar="DIR", help="from dlm drafter, for this model")
     add_device_flag(chat)
 
 
@@ -53,6 +53,8 @@ def chat_command(args: argparse.Namespace) -> int:
 
     system = [{"role": "system", "content": args.system}] if args.system else []
     turns: list[Message] = []
+    if model.task and model.task.greeting:
+        print(model.task.greeting, file=sys.stderr)
     print("Ctrl-C ends an answer, and Ctrl-D the conversation.", file=sys.stderr)
     while True:
         try:

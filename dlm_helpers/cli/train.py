@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ..diffusion.sedd import NOISES
+from ..model.drafters import train_drafter
 from ..model.loading import twin_folder
-from ..model.training import train, train_drafter, train_twins
+from ..model.training import train, train_twins
 from ..records.source import Data
 from ..text.files import read_text
 from ..training.objectives import OBJECTIVES
@@ -39,12 +40,17 @@ TRAIN_SETTINGS: dict[str, dict[str, Any]] = {
 DRAFTER_COUNTS = ("answers", "answer_tokens", "code_windows", "steps", "block_size", "width", "layers", "seed")
 DRAFTER_SETTINGS: dict[str, dict[str, Any]] = {
     **{name: {"type": int, "metavar": "N"} for name in DRAFTER_COUNTS},
+    "minutes": {"type": float, "help": "a time budget for all its work, in place of --steps"},
     "learning_rate": {"type": float, "metavar": "RATE"},
     "start": {"metavar": "DRAFTER", "help": "a shipped name or a folder to start from; it may be a smaller model's"},
     "start_model": {"metavar": "DIR", "help": "the model of that drafter, if it is another and not on the hub"},
     "public": {"action": "store_true", "help": "mix public instructions and word problems into the default prompts"},
     "int8": {"action": "store_true", "help": "let the model answer in int8, which is faster on a CPU"},
-    "sequential": {"action": argparse.BooleanOptionalAction, "help": "with the sequential head (default: yes)"},
+    "sequential": {"action": argparse.BooleanOptionalAction, "help": "with the sequential head (default: as --states)"},
+    "states": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "read the model's states (default: unless tuned for a job)",
+    },
 }
 
 
@@ -62,12 +68,15 @@ def train_command(args: argparse.Namespace) -> int:
 
 
 def drafter_command(args: argparse.Namespace) -> int:
+    if args.prompts and args.data:
+        raise ValueError("give DATA or --prompts, not both")
     prompts = args.prompts and [line.strip() for line in read_text(args.prompts).split("\n") if line.strip()]
     if prompts == []:
         raise ValueError(f"{args.prompts} has no prompts; it needs one on each line")
     out = args.out or Path("runs", f"{expanded(args.model).resolve().name}-drafter")
     settings = {name: getattr(args, name) for name in DRAFTER_SETTINGS}
-    model = train_drafter(args.model, prompts, out=out, device=args.device, overwrite=args.overwrite, **settings)
+    data = data_in(args) or prompts
+    model = train_drafter(args.model, data, out=out, device=args.device, overwrite=args.overwrite, **settings)
     print(f"{model}\nSaved in {out}. Use it with dlm.load({args.model!r}, drafter={str(out)!r})")
     return 0
 
@@ -85,13 +94,15 @@ def add_commands(commands: Any) -> None:
     training.add_argument("--out", type=expanded, metavar="DIR", help="default: runs/NAME, or runs/NAME-OBJECTIVE")
     add_data_flags(training)
 
-    summary = "train a drafter for a published model; the same command continues it"
+    summary = "train a drafter for a causal model; the same command continues it"
     drafter = add_command(commands, "drafter", drafter_command, summary)
-    drafter.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    drafter.add_argument("model", metavar="MODEL", help="a shipped name, a folder or a hub name")
+    drafter.add_argument("data", nargs="?", metavar="DATA", help="what dlm train takes; its training split is used")
     drafter.add_argument("--prompts", metavar="FILE", help="one on each line (default: generated ones)")
     for name, options in DRAFTER_SETTINGS.items():
         drafter.add_argument(f"--{name.replace('_', '-')}", **options)
     drafter.add_argument("--out", type=expanded, metavar="DIR", help="default: runs/MODEL-drafter")
+    add_data_flags(drafter)
 
     for parser in (training, drafter):
         parser.add_argument("--overwrite", action="store_true", help="replace the run of ours that is there")

@@ -10,14 +10,15 @@ NOTEBOOKS = ROOT / "notebooks"
 FIGURES = ROOT / "figures"
 CHECKPOINTS = ROOT / "data" / "checkpoints"
 DRAFTERS = ROOT / "data" / "drafters"
+DRAFTED_CHECKPOINTS = {"calls": "calls-ar"}  # such a name means that checkpoint, with the drafter of the name
 PRESETS = ("quick", "default", "full")
 
 
 def find_checkpoint(source: str | os.PathLike[str]) -> Path:
     """A string that is exactly a shipped name means that checkpoint. `./name`, or any `Path`, means the folder."""
-    names = sorted(folder.name for folder in CHECKPOINTS.glob("*") if folder.is_dir())
+    names = sorted([*(folder.name for folder in CHECKPOINTS.glob("*") if folder.is_dir()), *DRAFTED_CHECKPOINTS])
     if isinstance(source, str) and source in names:
-        return CHECKPOINTS / source
+        return CHECKPOINTS / DRAFTED_CHECKPOINTS.get(source, source)
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"expected a checkpoint's name or folder, not {type(source).__name__}")
     if not (folder := Path(source).expanduser()).is_dir():

@@ -43,17 +43,21 @@ def fitting_columns(outputs: Sequence[Generation], most: int) -> int:
     return min(most, max(44, *(len(line) + 1 for out in outputs for line in out.text.split("\n"))))
 
 
+def passes_in_words(out: Generation, count: int) -> str:
+    """Name the first `count` passes of its history, counting the model's and a drafter's apart."""
+    own = sum(draft in out.drafts for draft in out.history[:count])
+    words = f"{own} {'pass' if own == 1 else 'passes'}"
+    return f"{count - own} small + {words}" if out.sketches else words
+
+
 def panels_after(out: Generation, passes: Sequence[int], columns: int) -> list[Image.Image]:
     cells = [cells_after(out, count) for count in passes]
     lines = max(count_lines(each, columns) for each in cells)
     panels = []
     for count, each in zip(passes, cells, strict=True):
         written = sum(kind not in ("open", "wrong") for _, kind in each)
-        panels.append(
-            with_header(
-                draw_panel(each, columns, lines), f"pass {count} of {out.passes}", f"{written}/{len(each)} tokens"
-            )
-        )
+        title = passes_in_words(out, count) if out.sketches else f"pass {count} of {out.passes}"
+        panels.append(with_header(draw_panel(each, columns, lines), title, f"{written}/{len(each)} tokens"))
     return panels
 
 
@@ -63,7 +67,7 @@ def spaced(first: int, last: int, most: int) -> list[int]:
 
 def animate(out: Generation) -> Animation:
     """One frame for each pass. Grey is open, blue is new, yellow is drafted, red will not stay, purple is edited."""
-    frames = panels_after(out, spaced(0, out.passes, MOST_FRAMES), fitting_columns([out], 88))
+    frames = panels_after(out, spaced(0, len(out.history), MOST_FRAMES), fitting_columns([out], 88))
     frame_ms = min(1000, max(FRAME_MS, 5000 // len(frames)))
     return Animation.of(
         frames, frame_ms, frames[len(frames) // 2], f"An animation of {out.passes} passes that write:\n{out.text}"
@@ -72,7 +76,7 @@ def animate(out: Generation) -> Animation:
 
 def filmstrip(out: Generation, most: int = 6) -> Image.Image:
     """The still twin of `animate`: up to `most` evenly spaced passes."""
-    passes = spaced(0 if out.opening_draft else 1, out.passes, most)
+    passes = spaced(0 if out.opening_draft else 1, len(out.history), most)
     return tile(
         panels_after(out, passes, fitting_columns([out], 60)), across=3 if out.spacing and len(passes) != 4 else 2
     )
@@ -83,19 +87,18 @@ def animate_race(outputs: Mapping[str, Generation], seconds: float = 4.0) -> Ani
     if not outputs:
         raise ValueError("a race needs at least one generation")
     columns = fitting_columns(list(outputs.values()), 60)
-    lines = max(count_lines(cells_after(out, out.passes), columns) for out in outputs.values())
+    lines = max(count_lines(cells_after(out, len(out.history)), columns) for out in outputs.values())
     times = sorted(out.seconds for out in outputs.values())
     drawn: dict[tuple[str, int], Image.Image] = {}
 
     def frame(now: float) -> Image.Image:
         panels = []
         for label, out in outputs.items():
-            passes = bisect_right([draft.seconds for draft in out.drafts], now)
+            passes = bisect_right([draft.seconds for draft in out.history], now)
             if (label, passes) not in drawn:
                 drawn[label, passes] = draw_panel(cells_after(out, passes), columns, lines)
-            state = (
-                f"done in {passes} {'pass' if passes == 1 else 'passes'}" if passes == out.passes else f"pass {passes}"
-            )
+            state = passes_in_words(out, passes)
+            state = f"done in {state}" if passes == len(out.history) else state
             status = f"{state}, {1000 * min(now, out.seconds):.1f} ms"
             panels.append(with_header(drawn[label, passes], label, status, colour_of(label)))
         return tile(panels, across=2)

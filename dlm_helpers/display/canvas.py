@@ -51,16 +51,16 @@ def pieces(tokens: list[int], tokenizer: Tokenizer) -> list[str]:
 
 
 def cells_after(out: Generation, passes: int) -> list[Cell]:
-    """The answer after some passes. An open position is drawn at the size of the token that will fill it."""
+    """Return the answer after some passes of its history. An open position has the size of its final token."""
     tokenizer = out.tokenizer
     count = len(out.tokens)
 
     def known(after: int) -> list[int]:
-        tokens = [*out.tokens[: out.drafts[after - 1].settled], *out.drafts[after - 1].pending] if after > 0 else []
+        tokens = [*out.tokens[: out.history[after - 1].settled], *out.history[after - 1].pending] if after > 0 else []
         return [*tokens, *out.opening_draft[len(tokens) :], *[tokenizer.mask_id] * count][:count]
 
     def verified_until(after: int) -> int:
-        return out.drafts[after - 1].settled if after > 0 and out.drafts[after - 1].unverified else count
+        return out.history[after - 1].settled if after > 0 and out.history[after - 1].unverified else count
 
     cells = []
     rejected = False

@@ -17,6 +17,7 @@ from .canvas import FAINT, FILLS, INK
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
 SHORTEST_FRAME = 0.005  # seconds. Jupyter drops output that comes faster
+SKETCH_FRAME = 0.08  # seconds for which a drafter's pass is shown
 Draw = Callable[[Frame, int], None]  # also given how much of the settled text was there before
 
 
@@ -40,7 +41,10 @@ def pieces_of(frame: Frame, old: int) -> list[tuple[str, str]]:
 
 def status_of(frame: Frame) -> str:
     rate = frame.tokens / frame.seconds
-    return f"{frame.tokens} tokens in {frame.passes} passes, {frame.seconds:.2f} s, {rate:.0f} tokens/s"
+    passes = f"{frame.passes} {'pass' if frame.passes == 1 else 'passes'}"
+    if frame.sketches:
+        passes += f" and {frame.sketches} of the drafter"
+    return f"{frame.tokens} tokens in {passes}, {frame.seconds:.2f} s, {rate:.0f} tokens/s"
 
 
 def as_html(frame: Frame, old: int) -> str:
@@ -99,10 +103,13 @@ def show(frames: Iterator[Frame]) -> None:
     with in_notebook() if hasattr(get_ipython(), "kernel") else in_terminal() as draw:
         try:
             for frame in frames:
-                if time.perf_counter() - drawn_at >= SHORTEST_FRAME:
+                sketch = bool(frame.sketches and frame.draft)
+                if sketch or time.perf_counter() - drawn_at >= SHORTEST_FRAME:
                     draw(frame, old)
                     drawn_at = time.perf_counter()
                     old = len(frame.settled)
+                if sketch:
+                    time.sleep(SKETCH_FRAME)
         except KeyboardInterrupt:
             raise Interrupted(frame.settled if frame else "") from None
         finally:

@@ -1,9 +1,10 @@
-"""Distillation data: traces of the frozen model's states and predictions, on its own answers and on real code.
+"""Distillation data: traces of the frozen model's states and predictions, on its own answers and on real text.
 
 Shapes: B rows of up to L tokens, T of the likeliest next tokens, K positions in a block.
 """
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..decoding.copying import spelled
 from ..decoding.loop import feed, open_rows, start_rows
 from ..text import Tokenizer
 from ..transformer import Transformer
-from .lookup import Lookup
-from .session import TappedSession
+from .lookup import look_up
+from .session import TappedSession, without_opening
 
 LIKELIEST = 4
 SHARPENING = 0.5  # the temperature of the labels, between the model's own distribution and its greedy choice
@@ -37,17 +39,28 @@ def predictions(logits: Tensor, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
     return top.indices.cpu(), (top.values.float() / SHARPENING).softmax(-1).cpu()
 
 
-def trace_of(text: list[int], states: Tensor, likeliest: Tensor, chances: Tensor, block_size: int) -> Traces:
-    """Without B. The predictions are those of the last positions."""
-    lookup = Lookup()
-    looked_up = []
-    for token in text:
-        lookup.read(token)
-        looked_up.append([lookup.matched, *lookup.guess(block_size)])
-    found = torch.tensor(looked_up[1:])
+def trace_of(text: list[int], states: Tensor | None, likeliest: Tensor, chances: Tensor, block_size: int) -> Traces:
+    """Make the trace of one text, without B. The predictions are those of its last positions."""
+    letters = spelled(text)
+    guesses, matched = zip(*(look_up(letters[:end], block_size) for end in range(2, len(text) + 1)), strict=True)
+    states = torch.empty(len(text) - 1, 0) if states is None else states
     before = (0, 0, len(states) - len(likeliest), 0)
     labels = F.pad(likeliest, before, value=-1), F.pad(chances, before)
-    return Traces(states.to("cpu", torch.bfloat16), torch.tensor(text[1:]), *labels, found[:, 1:], found[:, 0])
+    looked_up = torch.tensor(guesses), torch.tensor(matched)
+    return Traces(states.to("cpu", torch.bfloat16), torch.tensor(text[1:]), *labels, *looked_up)
+
+
+def trace_reference(prompt: list[int], answer: list[int], tokenizer: Tokenizer, block_size: int) -> Traces:
+    """Make the trace of an answer that the model was trained to give, without running the model."""
+    likeliest = torch.tensor(answer)[:, None]
+    text = without_opening(prompt, tokenizer) + answer
+    return trace_of(text, None, likeliest, torch.ones(likeliest.shape), block_size)
+
+
+def unstacked(traces: Traces) -> list[Traces]:
+    """Split a batch into its rows, without their padding."""
+    lengths = (traces.following >= 0).sum(1).tolist()
+    return [Traces(*(part[row, :length] for part in traces)) for row, length in enumerate(lengths)]
 
 
 def stacked(rows: Sequence[Traces], multiple: int = 2) -> Traces:
@@ -63,29 +76,32 @@ def stacked(rows: Sequence[Traces], multiple: int = 2) -> Traces:
 
 @torch.no_grad()
 def trace_batch(
-    session: Any, tokenizer: Tokenizer, prompts: list[list[int]], length: int, block_size: int
+    session: Any,
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    length: int,
+    block_size: int,
+    deadline: float = math.inf,
 ) -> list[Traces]:
-    """Decode greedily, in a new session that keeps the tapped layers' `states`."""
+    """Decode greedily in a new session, which keeps the `states` of any tapped layers. Stop at the `deadline`."""
     rows = start_rows(prompts, [length] * len(prompts), math.inf, tokenizer.end_id, tokenizer.other_ends)
-    seen: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in rows]
+    states: list[list[Tensor]] = [[] for _ in rows]
+    predicted: list[list[tuple[Tensor, Tensor]]] = [[] for _ in rows]
     while active := open_rows(rows):
         likeliest, chances = predictions(feed(session, rows, [[] for _ in rows]), tokenizer)
         for b, row in active:
-            seen[b].append((session.states[b].bfloat16(), likeliest[b], chances[b]))
+            predicted[b].append((likeliest[b], chances[b]))
+            if b in session.states:
+                states[b].append(session.states[b].bfloat16())
             row.advance([int(likeliest[b, 0, 0])])
+        if time.perf_counter() > deadline:
+            break
     traces = []
-    for prompt, passes in zip(prompts, seen, strict=True):
-        states, likeliest, chances = map(torch.cat, zip(*passes, strict=True))
-        traces.append(trace_of(prompt + likeliest[:, 0].tolist(), states, likeliest, chances, block_size))
+    for prompt, own, passes in zip(prompts, states, predicted, strict=True):
+        likeliest, chances = map(torch.cat, zip(*passes, strict=True))
+        text = (prompt if own else without_opening(prompt, tokenizer)) + likeliest[:, 0].tolist()
+        traces.append(trace_of(text, torch.cat(own) if own else None, likeliest, chances, block_size))
     return traces
-
-
-def trace_answers(
-    network: Transformer, tokenizer: Tokenizer, taps: list[int], prompts: list[list[int]], length: int, block_size: int
-) -> Traces:
-    """In one batch, at the network's own precision."""
-    session = TappedSession(network, taps, len(prompts), max(map(len, prompts)) + length)
-    return stacked(trace_batch(session, tokenizer, prompts, length, block_size))
 
 
 @torch.no_grad()
@@ -97,12 +113,12 @@ def trace_text(
     for text in texts:
         session = TappedSession(network, taps, 1, len(text))
         likeliest, chances = predictions(session([text[:-1]], [0], keep=len(text) - 1)[0], tokenizer)
-        traces.append(trace_of(text, session.states[0], likeliest, chances, block_size))
+        traces.append(trace_of(text, session.states.get(0), likeliest, chances, block_size))
     return stacked(traces)
 
 
 def labels_after(traces: Traces, anchors: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
-    """The model's choices (B, N, K, T) in the block after each anchor (B, N), and their chances.
+    """Return the model's choices (B, N, K, T) in the block after each anchor (B, N), and their chances.
 
     Chances are zero past the end, and after the text has left the model's own greedy path.
     """

@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -12,14 +12,24 @@ from torch import Tensor
 
 from ..common.files import read_json, write_atomically
 from ..common.shipped import DRAFTERS
-from ..pretrained.published import Published
+from ..text import Tokenizer
 from ..training.checkpoint import from_fields, newer_format, read_weights, shapes_of
 from ..training.folders import DRAFTER_RUN
+from ..transformer import Transformer
 from .network import Drafter, DrafterConfig
 
 DRAFTER_CONFIG, DRAFTER_WEIGHTS = DRAFTER_RUN.files
-FORMAT = 2  # in format 1, the matrices are in fp16
+FORMAT = 3  # format 2 has no pointer and always has taps; in format 1, the matrices are also in fp16
 SCALE = ".scale"
+
+
+class Target(NamedTuple):
+    """The frozen model that a drafter drafts for."""
+
+    name: str
+    network: Transformer
+    tokenizer: Tokenizer
+    fingerprint: str
 
 
 def matrix_names(drafter: Drafter) -> list[str]:
@@ -45,16 +55,16 @@ def read_drafter_weights(path: Path, drafter: Drafter, version: int) -> dict[str
     return weights
 
 
-def save_drafter(drafter: Drafter, target: Published, record: dict[str, Any], folder: Path) -> None:
+def save_drafter(drafter: Drafter, target: Target, record: dict[str, Any], folder: Path) -> None:
     target_record = {"name": target.name, "fingerprint": target.fingerprint}
     config = {"format": FORMAT, "target": target_record, "network": asdict(drafter.config), **record}
     write_atomically(folder / DRAFTER_WEIGHTS, safetensors.torch.save(stored_weights(drafter)))
     write_atomically(folder / DRAFTER_CONFIG, json.dumps(config, indent=1).encode() + b"\n")
 
 
-def load_drafter(folder: Path, target: Published) -> Drafter:
+def load_drafter(folder: Path, target: Target) -> Drafter:
     stored = read_json(path := folder / DRAFTER_CONFIG)
-    if (version := stored.get("format", 1)) not in (1, FORMAT):
+    if (version := stored.get("format", 1)) not in (1, 2, FORMAT):
         raise newer_format(version, path, FORMAT)
     try:
         drafter = Drafter(from_fields(DrafterConfig, stored["network"]), seed=None)
@@ -79,7 +89,7 @@ def find_drafter(source: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def shipped_drafter(target: Published) -> Path | None:
-    """By the weights, so that a copy of the model under another name has it too."""
+def shipped_drafter(fingerprint: str) -> Path | None:
+    """Find a published model's by its weights, so that a copy of the model under another name has it too."""
     stored = {read_json(path)["target"]["fingerprint"]: path.parent for path in DRAFTERS.glob(f"*/{DRAFTER_CONFIG}")}
-    return stored.get(target.fingerprint)
+    return stored.get(fingerprint)

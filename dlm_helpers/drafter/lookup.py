@@ -1,41 +1,87 @@
-"""The noisy block that a drafter starts from: what followed the text's last tokens when they last occurred."""
+"""What a drafter can copy: the guess of prompt lookup, and the tokens that its pointer chooses among."""
 
-import copy
-from collections import ChainMap
-from collections.abc import MutableMapping
+from functools import cache, lru_cache
+from typing import NamedTuple
 
-LONGEST_MATCH = 8
+from ..decoding.copying import Copy, copy_from_text
+from ..text import Tokenizer
+
+LONGEST_MATCH = 8  # tokens. A drafter has an embedding for each length of match
+MOST_PIECES = 6  # of a word, in its other spelling
+MASK = -1
+
+
+def look_up(text: str, count: int) -> Copy:
+    """Guess `count` tokens to follow a `spelled` text. With no match, they are masks."""
+    copy = copy_from_text(text, count, LONGEST_MATCH)
+    return copy if copy.matched else Copy([MASK] * count, 0)
 
 
 class Lookup:
-    """For one growing text."""
+    """Prompt lookup for one growing text."""
 
     def __init__(self) -> None:
-        self.text: list[int] = []
-        self.followed_at: MutableMapping[tuple[int, ...], int] = {}
-        self.matched = 0
-        self.source = 0
+        self.text = ""
 
     def read(self, token: int) -> None:
-        self.text.append(token)
-        end = len(self.text)
-        self.matched = 0
-        for size in range(1, min(LONGEST_MATCH, end) + 1):
-            context = tuple(self.text[end - size :])
-            if context in self.followed_at:
-                self.matched = size
-                self.source = self.followed_at[context]
-            self.followed_at[context] = end
+        self.text += chr(token)
 
     def after(self, token: int) -> "Lookup":
-        """Another, which has also read `token`."""
-        other = copy.copy(self)
-        other.text = list(self.text)
-        other.followed_at = ChainMap({}, self.followed_at)
-        other.read(token)
+        """Return another lookup, which has also read `token`."""
+        other = Lookup()
+        other.text = self.text + chr(token)
         return other
 
+    @property
+    def matched(self) -> int:
+        return look_up(self.text, 1).matched
+
     def guess(self, count: int) -> list[int]:
-        """`count` tokens, or as many masks (-1) with no match. A match that runs into the end repeats."""
-        copied = self.text[self.source : self.source + count] if self.matched else [-1]
-        return (copied * count)[:count]
+        """Return `count` tokens, or as many masks (-1) with no match."""
+        return look_up(self.text, count).tokens
+
+
+class Source(NamedTuple):
+    """A token that the pointer can copy."""
+
+    position: int
+    token: int
+    piece: int  # 0 for the token at that position, or else which token of the other spelling of the word there
+
+
+class Speller:
+    """Finds the other spelling of each word of a prompt.
+
+    " Tromsø" and "Tromsø" have different tokens, so a word that is copied to after a quotation mark needs new ones.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.text_of = cache(self._text_of)
+        self.respelled = lru_cache(maxsize=2**16)(self._respelled)
+
+    def _text_of(self, token: int) -> str:
+        """Return a token's text. A special token has none, and a part of a character counts as a letter."""
+        return self.tokenizer.decode([token]).replace("\ufffd", "x") if self.tokenizer.is_text(token) else ""
+
+    def _respelled(self, word: tuple[int, ...]) -> list[int]:
+        text = self.tokenizer.decode(word)
+        return self.tokenizer.encode(text[1:] if text.startswith(" ") else f" {text}")[:MOST_PIECES]
+
+    def sources(self, tokens: list[int]) -> list[Source]:
+        """Return the tokens of each word without its leading space, or with one if it had none."""
+        words: dict[int, list[int]] = {}
+        word: list[int] = []
+        for position, token in enumerate(tokens):
+            text = self.text_of(token)
+            if word and text[:1].isalpha():
+                word.append(token)
+            elif text.removeprefix(" ")[:1].isalnum():
+                word = words[position] = [token]
+            else:
+                word = []
+        return [
+            Source(position, token, piece)
+            for position, word in words.items()
+            for piece, token in enumerate(self.respelled(tuple(word)), 1)
+        ]

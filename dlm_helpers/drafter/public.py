@@ -1,4 +1,4 @@
-"""Training prompts that people wrote: instructions, word problems and functions to complete."""
+"""Training prompts that people wrote: instructions, chat requests, word problems and functions to complete."""
 
 import ast
 import json
@@ -25,6 +25,18 @@ GSM8K_TRAIN = PublicFile(
     "grade_school_math/data/train.jsonl",
     "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
 )
+ARENA_HARD = [
+    PublicFile(
+        "lmarena/arena-hard-auto",
+        "196f6b826783b3da7310e361a805fa36f0be83f3",
+        f"data/arena-hard-{version}/question.jsonl",
+        sha256,
+    )
+    for version, sha256 in (
+        ("v0.1", "2650242d2883f22b2abd498f273b6a7e02253cce533f5c91a858e1d44aa3002f"),
+        ("v2.0", "a75cef6623db6b27aec810497b059f0659705d7ff48dcbccc5bd5b130728ac73"),
+    )
+]
 LONGEST = 400  # characters. Reading a prompt takes time, and teaches the drafter nothing
 
 
@@ -50,12 +62,20 @@ def functions_to_complete() -> Iterator[str]:
                 yield to_complete("\n".join(lines[node.lineno - 1 : node.body[0].end_lineno]))
 
 
-def mixed_prompts(count: int, seed: int = 0) -> list[str]:
-    """Up to 30% instructions, 30% word problems and 10% code, with generated requests for the rest."""
+def arena_prompts() -> Iterator[str]:
+    """Yield Arena-Hard's prompts that are in ASCII, since most others are in languages that a small model lacks."""
+    return (row["prompt"] for file in ARENA_HARD for row in rows_in(file) if row["prompt"].isascii())
+
+
+def mixed_prompts(count: int, seed: int = 0, arena_hard: bool = True) -> list[str]:
+    """Mix up to 30% instructions, 30% word problems, 10% code and 25% Arena-Hard with generated requests."""
     rng = random.Random(seed)
     problems = (row["question"] for row in rows_in(GSM8K_TRAIN))
+    sources = [(instructions(), 0.3), (problems, 0.3), (functions_to_complete(), 0.1)]
+    if arena_hard:
+        sources.append((arena_prompts(), 0.25))
     chosen = []
-    for source, share in ((instructions(), 0.3), (problems, 0.3), (functions_to_complete(), 0.1)):
+    for source, share in sources:
         short = [text for text in dict.fromkeys(source) if len(text) <= LONGEST]
         chosen += rng.sample(short, min(int(share * count), len(short)))
     return chosen + generated_prompts(count - len(chosen), seed)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..common.devices import Device, hardware
 from ..common.functions import load_function
-from ..decoding.base import Settings
+from ..decoding.base import Ability, Settings
 from ..decoding.checks import require_count, require_flags
 from ..model.batches import MOST_ROWS
 from ..model.decoders import BUILT_IN_DECODERS
@@ -173,6 +173,8 @@ def compare(
         raise ValueError("the model and its twin were trained with different held_out shares, so no test split is fair")
     exam = Exam(models, data, check, int(prompts), int(seed))
 
+    if not exam.divided.pairs:  # text is judged by its likelihood, which a drafter alone does not have
+        entries = {label: entry for label, entry in entries.items() if not entry.is_drafter_alone}
     tuning = [case.prompt for case in exam.tuning]
     quality = exam.tuning_quality if exam.divided.pairs else None
     settings = {label: tuned_settings(entry, tuning, exam.options, quality) for label, entry in entries.items()}
@@ -183,7 +185,8 @@ def compare(
     for label, entry in entries.items():
         row = rows[label]
         row |= {"rival": entry.is_rival, "bound": not entry.decoder.lossless, "settings": settings[label]}
-        if not entry.model.recipe.in_place:
+        row["drafter"] = Ability.DRAFTER in entry.decoder.needs or entry.is_drafter_alone
+        if not (entry.model.recipe.in_place or entry.is_drafter_alone):
             row["bits_per_byte"] = bits(entry.model, row["bound"])
         if memory and entry.model in loading and runs_in_a_new_process(entry):
             request: Settings = {"loading": loading[entry.model], "name": entry.name, "settings": settings[label]}
@@ -198,6 +201,7 @@ def compare(
         "own_test_split": "test" in exam.divided.own_splits,
         "left_out": exam.left_out,
         "trained_on_it": list(map(exam.was_training_data, models)),
+        "could_have_a_drafter": ours.recipe.causal and not ours.drafter,
         "from_scratch": not ours.recipe.pretrained,
         "positions": [total_positions(each.training) or None for each in models],
         "twin_is_weaker": theirs is not None and is_weaker(theirs.training, ours.training),

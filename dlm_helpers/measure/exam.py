@@ -2,8 +2,6 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -12,10 +10,9 @@ from ..decoding.base import Settings
 from ..model.generation import Generation
 from ..model.model import Model
 from ..records.checks import Case, Check, exact_match, score_of
-from ..records.columns import by_number
 from ..records.rows import Pair, cell_text
-from ..records.source import Data, as_data
-from ..records.splits import FEWEST_PAIRS, SplitData, report_left_out, task_data
+from ..records.source import as_data
+from ..records.splits import FEWEST_PAIRS, SplitData, as_trained, report_left_out, task_data
 from ..records.task import SPLITS, Task
 from .held_out import NEW_TOKENS, HeldOut, held_out_bits, pair_row, text_rows
 from .intervals import Interval
@@ -25,40 +22,6 @@ from .scores import chrf_of
 
 SCORED_PAIRS = 200
 MOST_TUNING_PROMPTS = 20
-
-
-def readings_of(data: Data, record: dict[str, Any]) -> Iterator[Data]:
-    """The ways to read `data` for a model with this record of its own, the likeliest first."""
-    named = {} if data._named else record.get("named_columns", {})
-    if named and not by_number(named):
-        yield replace(data, **named)
-    yield data
-    if by_number(named):  # numbers would fit any table
-        yield replace(data, **named)
-    if record and "columns" not in record:
-        yield replace(data, _reader=1)
-
-
-def as_trained(data: Data, model: Model) -> SplitData:
-    """Read as the model's run read it, if it is that data. Columns that were named then need not be named again."""
-    record = model.training.get("data", {})
-    readable: list[SplitData] = []
-    errors = []
-    for reading in readings_of(data, record):
-        try:
-            readable.append(SplitData(reading, model.recipe.held_out))
-        except ValueError as error:
-            errors.append(error)
-        if readable and readable[-1].sha256 == record.get("sha256"):
-            return readable[-1]
-    if not readable:
-        raise errors[0]
-    if "test" in record.get("own_splits", ()) and "test" not in readable[0].own_splits:
-        raise ValueError(
-            f"the model was trained with a test split of its own, so a share of {data.name} may be text that it "
-            "trained on. Give that split again, or another, as dlm.Data(training_data, test=...)"
-        )
-    return readable[0]
 
 
 def checker_of(chosen: Task, count: int) -> Check:
@@ -89,7 +52,7 @@ class Exam:
             self.options = {"temperature": self.task.temperature}
             check = check or checker_of(self.task, drawn)
         else:
-            self.divided = as_trained(as_data(data), models[0])
+            self.divided = as_trained(as_data(data), models[0].recipe.held_out, models[0].training.get("data", {}))
         self.name = f"the {self.task.name} task" if self.task else self.divided.data.name
         self.test_name = ", ".join(self.divided.data._file_names.get("test", ())) or f"the test split of {self.name}"
         if check and not self.divided.pairs:

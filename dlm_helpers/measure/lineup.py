@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..decoding.base import Ability, Decoder, Settings
+from ..decoding.branching import NgramTree
 from ..model.generation import Generation
 from ..model.model import Model
 from .race import Entry, race, tokens_per_second
@@ -14,6 +15,7 @@ TWIN = "AR twin"
 NGRAM = "AR twin + n-gram drafts"
 OWN_AR = "its own AR mode"
 OWN_NGRAM = "its own AR mode + n-gram drafts"
+OWN_NGRAM_TREE = "its own AR mode + n-grams in a tree"
 DIFFUSION = "diffusion alone"
 SPECULATIVE = "speculative"
 OVERLAPPED = "speculative, overlapped"
@@ -43,6 +45,10 @@ class Contestant:
         """Whether it does without diffusion."""
         return self.decoder.needs == {Ability.NEXT_TOKEN}
 
+    @property
+    def is_drafter_alone(self) -> bool:
+        return self.decoder.needs == {Ability.WHOLE_DRAFTS}
+
     def with_settings(self, **settings: Any) -> "Contestant":
         return replace(self, decoder=self.model.decoder(self.decoder, **settings))
 
@@ -63,6 +69,11 @@ def by_label(decoders: Chosen) -> dict[str, str | Decoder]:
     return labelled
 
 
+def ngram_tree(model: Model) -> Contestant:
+    """Return a drafter's control: the same tree of drafts, filled from n-grams."""
+    return Contestant(model, model.decoder(NgramTree()), "n-grams in a tree")
+
+
 def line_up(model: Model, twin: Model | None = None, decoders: Chosen | None = None) -> dict[str, Contestant]:
     """The baseline first, then the model's `decoders`, or all that it has. With a twin, "ngram" means the twin's."""
     if twin is None and not model.recipe.causal:
@@ -73,6 +84,7 @@ def line_up(model: Model, twin: Model | None = None, decoders: Chosen | None = N
     entries = {baseline: Contestant.of(twin or model, "autoregressive")}
     if decoders is None:
         entries[drafting] = Contestant.of(twin or model, "ngram")
+        entries |= {OWN_NGRAM_TREE: ngram_tree(model)} if model.drafter else {}
     for label, decoder in by_label(model.decoders if decoders is None else decoders).items():
         if decoders is not None and decoder == "ngram":
             entries[drafting if label == OWN_NGRAM else label] = Contestant.of(twin or model, decoder)

@@ -9,6 +9,8 @@ from .intervals import ratio_interval
 from .lineup import TWIN
 
 TOLERANCE = 0.02  # of accuracy, of chrF's range, of a score's size if that is above 1, or as a share of the bits
+USE_THE_DRAFTER = " It needs the drafter, so give that to dlm.load as drafter=."
+TRY_A_DRAFTER = "A drafter may be faster, with the same answers: dlm.train_drafter(run, data, minutes=10) trains one."
 
 Measured = dict[str, Any]  # one decoder's row of the results
 
@@ -107,7 +109,7 @@ def choice(rows: dict[str, Measured], measures: Sequence[str]) -> str:
     opening = "Use diffusion" if low > 1 else "Diffusion is slower" if high < 1 else "Diffusion gains nothing clear"
     return (
         f"{opening}: {stated(ours)} runs at {with_range(ratio, '.2f', 'x')} the speed of the fastest decoder without "
-        f"diffusion, {stated(rival)}."
+        f"diffusion, {stated(rival)}.{USE_THE_DRAFTER if low > 1 and rows[ours].get('drafter') else ''}"
     )
 
 
@@ -117,6 +119,12 @@ def caveats(results: dict[str, Any], advises_diffusion: bool) -> Iterator[str]:
         yield "N-gram drafts, which are often the fastest rival, did not race."
     if "accuracy" in results["measures"] and max(row["accuracy"][0] for row in rows) < 0.5:
         yield f"But most answers are not counted as right, so read some first. {advice(results)}"
+    if (
+        results.get("could_have_a_drafter")
+        and results["measures"]
+        and not (advises_diffusion or results["from_scratch"])
+    ):
+        yield TRY_A_DRAFTER
     if not (all(results["trained_on_it"]) or results["own_test_split"]) and any(results["positions"]):
         yield "Check that no model was trained on these test cases."
 

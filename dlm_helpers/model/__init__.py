@@ -1,13 +1,14 @@
 """The text-level object that users hold, and the ways to get one."""
 
 from .decoders import register_decoder
+from .drafters import train_drafter
 from .effort import EffortWarning
 from .generation import Generation
 from .loading import load
 from .model import Model
 from .prompts import UnfamiliarPromptWarning
 from .runners import runner_for
-from .training import train, train_drafter, train_twins
+from .training import train, train_twins
 
 __all__ = [
     "EffortWarning",

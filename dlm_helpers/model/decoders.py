@@ -5,26 +5,27 @@ from typing import Any
 
 from ..decoding.base import Ability, Decoder, Traits, as_decoder
 from ..decoding.branching import DraftedTree, DraftTree, PromptLookup
-from ..decoding.causal import Autoregressive, NgramDrafting, Speculative
+from ..decoding.causal import Autoregressive, NgramDrafting, Overlapped, Speculative
 from ..decoding.denoising import USUAL_BLOCK, Diffusion
-from ..decoding.drafted import Drafted
+from ..decoding.drafted import Drafted, DrafterAlone
 from ..decoding.editing import Editing, Remasking
 from ..decoding.leaping import TauLeaping
 from ..decoding.ngrams import NgramTable
-from ..decoding.overlapped import Overlapped
+from ..drafter.network import DrafterConfig
 from ..records.task import task
 from ..training.objectives import objectives_where
 from ..training.recipe import Recipe
 from .effort import effort_decoder, effort_level, require_effort
 
 OPEN_DRAFT = 8  # where each word is a choice, a longer draft is only dearer
+WHOLE_DRAFT = 64
 DECODERS: dict[str, tuple[Decoder, ...]] = {  # a name means the first of its decoders that a model can use
     "speculative": (Drafted(), Speculative()),
     "overlapped": (Overlapped(),),
     "tree": (DraftedTree(), DraftTree()),
     "tweedie": (TauLeaping(method="tweedie"),),
     "euler": (TauLeaping(method="euler"),),
-    "diffusion": (Diffusion(), TauLeaping()),
+    "diffusion": (Diffusion(), TauLeaping(), DrafterAlone()),
     "autoregressive": (Autoregressive(),),
     "ngram": (NgramDrafting(),),
     "lookup": (PromptLookup(),),
@@ -41,18 +42,23 @@ def register_decoder(name: str, decoder: Decoder) -> None:
     DECODERS[name] = (as_decoder(decoder),)
 
 
-def traits_of(recipe: Recipe, ngrams: NgramTable, drafter_block: int, from_pairs: bool) -> Traits:
+def traits_of(recipe: Recipe, ngrams: NgramTable, drafter: DrafterConfig | None, from_pairs: bool) -> Traits:
     own_task = task(recipe.task) if recipe.task else None
     settled = bool(own_task and not own_task.temperature)
     if own_task and recipe.in_place:
         block_size = own_task.max_new_tokens
     else:
         block_size = USUAL_BLOCK if recipe.full_attention else recipe.block_size
+    abilities = recipe.abilities
+    draft_length = block_size if settled or from_pairs else min(block_size, OPEN_DRAFT)
+    if drafter:
+        abilities |= {Ability.DRAFTER} if drafter.taps else {Ability.DRAFTER, Ability.WHOLE_DRAFTS}
+        draft_length = drafter.block_size if drafter.taps else WHOLE_DRAFT
     return Traits(
-        abilities=recipe.abilities | {Ability.DRAFTER} if drafter_block else recipe.abilities,
+        abilities=abilities,
         attention=recipe.method.attention,
         block_size=block_size,
-        draft_length=drafter_block or (block_size if settled or from_pairs else min(block_size, OPEN_DRAFT)),
+        draft_length=draft_length,
         ngrams=ngrams,
         answers=bool(own_task or from_pairs),
         settled=settled,
@@ -69,7 +75,7 @@ class Decoders:
         self.traits = traits
         self.first = "tree" if Ability.DRAFTER in traits.abilities else recipe.method.decoder
         self.default = self.first
-        if recipe.task and recipe.method.has_both_modes:
+        if recipe.task and recipe.method.has_both_modes and Ability.DRAFTER not in traits.abilities:
             self.default = task(recipe.task).default_decoder or ("diffusion" if traits.settled else self.first)
 
     def can_use(self, decoder: Decoder) -> bool:
@@ -107,7 +113,8 @@ class Decoders:
             raise self.refusal(name, DECODERS[name])
         decoder = decoder.with_settings(**decoder.usual_settings(self.traits))
         # Effort decides which kind "diffusion" is. But SEDD's own sampler may not keep to a constraint.
-        if effort and name == "diffusion" and not (constrained and self.recipe.timed):
+        own = name == "diffusion" and not isinstance(decoder, DrafterAlone)
+        if effort and own and not (constrained and self.recipe.timed):
             decoder = effort_decoder(self.recipe, effort)
         elif effort:
             decoder = decoder.with_settings(**decoder.effort_settings(effort_level(self.recipe, effort)))
@@ -128,7 +135,8 @@ class Decoders:
         require_effort(effort)
         if given is not None:
             return self.named(given, effort, constrained) if isinstance(given, str) else self.fitted(given)
-        if effort is None and self.recipe.task and task(self.recipe.task).effort_levels:
+        drafted = Ability.DRAFTER in self.traits.abilities  # its default keeps to constraints, and is lossless
+        if effort is None and self.recipe.task and task(self.recipe.task).effort_levels and not drafted:
             effort = "high"
-        wants_diffusion = (effort or constrained) and "diffusion" in self.names
+        wants_diffusion = (effort or (constrained and not drafted)) and "diffusion" in self.names
         return self.named("diffusion" if wants_diffusion else self.default, effort, constrained)

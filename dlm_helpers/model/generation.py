@@ -4,6 +4,7 @@ import base64
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any, ClassVar
 
@@ -31,6 +32,7 @@ class Generation:
     schema: Any = field(default=None, repr=False, compare=False)
     calls: Sequence[dict[str, Any]] = field(default=(), repr=False)
     prose: str = field(default="", repr=False)  # before the calls
+    sketches: Sequence[Draft] = field(default=(), repr=False, compare=False)  # a drafter's passes over a whole answer
     player: ClassVar[Callable[["Generation"], bytes]]  # makes a GIF. The package sets it, from `display`
 
     @classmethod
@@ -40,7 +42,14 @@ class Generation:
         text = as_written(tokenizer.decode_after(text_before(row), row.tokens), row)
         seconds = row.drafts[-1].seconds
         drawing = (row.drafts, tokenizer, row.opening_draft, spacing)
-        return cls(text, row.tokens, row.passes, seconds, row.finish_reason, *drawing, row.logprobs)
+        return cls(
+            text, row.tokens, row.passes, seconds, row.finish_reason, *drawing, row.logprobs, sketches=row.sketches
+        )
+
+    @cached_property
+    def history(self) -> list[Draft]:
+        """Return the model's passes and any `sketches` of a drafter, in the order of their times."""
+        return sorted([*self.drafts, *self.sketches], key=lambda draft: draft.seconds)
 
     @property
     def parsed(self) -> Any:

@@ -90,7 +90,7 @@ class Jobs:
         automaton = self.automaton(options)
         decoder = self.decoder_for(options, automaton)
         sampler = self.sampler(options)
-        replies = Replies(self.forms, options, self.spacing)
+        replies = Replies(self.forms, options, self.requests.task)
         has_form = options.matches or options.calls_tools
         prediction = self.requests.tokenizer.encode(options.prediction) if options.prediction else ()
 

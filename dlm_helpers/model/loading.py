@@ -1,6 +1,7 @@
 """Loading a model: one of ours, or a published one."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch
 
 from ..common.devices import Device, resolve_device, resolve_dtype, wants_int8
 from ..common.hub import is_hub_name
-from ..common.shipped import CHECKPOINTS, find_checkpoint
+from ..common.shipped import CHECKPOINTS, DRAFTED_CHECKPOINTS, DRAFTERS, find_checkpoint
 from ..decoding.checks import require_flags
-from ..drafter.files import DRAFTER_CONFIG, load_drafter, shipped_drafter
+from ..drafter.files import DRAFTER_CONFIG, Target, load_drafter, shipped_drafter
 from ..pretrained.families import NO_OVERRIDES, Overrides, Pattern
 from ..pretrained.hub import is_published
 from ..pretrained.published import Published, load_published
@@ -36,7 +37,8 @@ def parts_of(stored: Checkpoint, device: torch.device, dtype: torch.dtype) -> Pa
 def own_parts(folder: Path, device: torch.device, dtype: torch.dtype, base: Source | None) -> Parts:
     if (folder / DRAFTER_CONFIG).exists():
         raise ValueError(f"{folder} holds a drafter: load its model, with drafter= naming this folder")
-    return parts_of(load_checkpoint(folder, base), device, dtype)
+    stored = load_checkpoint(folder, base)
+    return replace(parts_of(stored, device, dtype), name=folder.resolve().name, fingerprint=stored.fingerprint)
 
 
 def recipe_of(published: Published) -> Recipe:
@@ -47,17 +49,37 @@ def recipe_of(published: Published) -> Recipe:
     return recipe_for(None, settings)
 
 
-def published_parts(
-    source: Source, device: torch.device, dtype: Any, drafter: Source | None, revision: str | None, overrides: Overrides
+def load_parts(
+    source: Source,
+    device: torch.device,
+    dtype: Any,
+    base: Source | None = None,
+    revision: str | None = None,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> Parts:
+    """Load a model of ours or a published one, without any drafter."""
+    if not (is_hub_name(source) or is_published(folder := find_checkpoint(source))):
+        if overrides != NO_OVERRIDES:
+            raise ValueError(f"mask_id, attention, block_size and shifted are for a published model, not {source}")
+        return own_parts(folder, device, resolve_dtype(dtype, device), base)
     published = load_published(source, device, resolve_dtype(dtype, device), dtype is None, revision, overrides)
     if published.family.by_dllm and not overrides.attention:
         warn_caller(DLLM_NOTICE, UserWarning)
-    if drafter is not None and not published.causal:
-        raise ValueError(f"a drafter belongs to a causal model, and {published.name} is not one")
-    folder = shipped_drafter(published) if drafter is None else Path(drafter).expanduser()
-    loaded = load_drafter(folder, published) if folder and published.causal else None
-    return Parts(published.network, published.tokenizer, recipe_of(published), {}, drafter=loaded)
+    parts = Parts(published.network, published.tokenizer, recipe_of(published), {})
+    return replace(parts, name=published.name, fingerprint=published.fingerprint)
+
+
+def target_of(parts: Parts) -> Target:
+    if not parts.recipe.causal:
+        raise ValueError(f"{parts.name} is not a causal model, so it cannot verify a drafter's drafts")
+    return Target(parts.name, parts.network, parts.tokenizer, parts.fingerprint)
+
+
+def usual_drafter(source: Source, parts: Parts) -> Path | None:
+    """Return the shipped drafter that this name stands for, or that was trained for these published weights."""
+    if isinstance(source, str) and source in DRAFTED_CHECKPOINTS:
+        return DRAFTERS / source
+    return shipped_drafter(parts.fingerprint) if parts.recipe.causal and not parts.training else None
 
 
 def load(
@@ -90,15 +112,9 @@ def load(
     for name, value in (("drafter", drafter), ("base", base)):
         if value is not None and not isinstance(value, str | os.PathLike):
             raise ValueError(f"{name} must be a folder, not {value!r}")
-    dtype = None if int8 else dtype
-    if is_hub_name(source) or is_published(folder := find_checkpoint(source)):
-        parts = published_parts(source, chosen, dtype, drafter, revision, overrides)
-    elif overrides != NO_OVERRIDES:
-        raise ValueError(f"mask_id, attention, block_size and shifted are for a published model, not {source}")
-    elif drafter is not None:
-        raise ValueError(f"a drafter belongs to a published model, and {source} is not one")
-    else:
-        parts = own_parts(folder, chosen, resolve_dtype(dtype, chosen), base)
+    parts = load_parts(source, chosen, None if int8 else dtype, base, revision, overrides)
+    if folder := usual_drafter(source, parts) if drafter is None else Path(drafter).expanduser():
+        parts = replace(parts, drafter=load_drafter(folder, target_of(parts)))
     if base is not None and not parts.recipe.lora:
         raise ValueError(f"base is for a run with adapters, and {source} has none")
     return Model(parts, chosen, compile, int8)

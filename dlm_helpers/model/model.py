@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -20,7 +21,6 @@ from ..decoding.loop import run_passes
 from ..decoding.record import Row
 from ..pretrained.export import save_published
 from ..pretrained.tokenizer import PublishedTokenizer
-from ..records.task import task
 from ..training.data import batches_of, windows
 from ..training.scoring import total_bits
 from ..transformer import CompiledRunner, GraphRunner
@@ -52,7 +52,7 @@ class Model:
         self.recipe = recipe = parts.recipe
         self.training = parts.training
         self.drafter = parts.drafter
-        self.task = task(recipe.task) if recipe.task else None
+        self.task = parts.task
         self.device = device
         self.dtype = torch.int8 if int8 else parts.network.embedding.dtype
 
@@ -63,9 +63,10 @@ class Model:
         self.runner = decoders_view(self._runner, parts)  # what `decode` takes
 
         longest_answer = parts.training.get("data", {}).get("longest_answer", 0)
-        drafter_block = parts.drafter.config.block_size if parts.drafter else 0
         self._requests = Requests(self.tokenizer, self.task, recipe.in_place, longest_answer)
-        self.traits = traits_of(recipe, parts.ngrams, drafter_block, from_pairs=bool(longest_answer))
+        self.traits = traits_of(
+            recipe, parts.ngrams, parts.drafter.config if parts.drafter else None, from_pairs=bool(longest_answer)
+        )
         self._decoders = Decoders(recipe, self.traits)
         self._jobs = Jobs(self._requests, self._decoders, self.runner)
 
@@ -167,14 +168,22 @@ class Model:
         return (frame.settled + frame.draft for frame in self._frames(job))
 
     def watch(self, prompt: Prompt = "", max_new_tokens: int | None = None, **options: Any) -> Generation:
-        """`generate` for one prompt, drawing each pass as it happens, in a notebook or a terminal."""
+        """Answer one prompt as `generate` does, drawing each pass as it happens, in a notebook or a terminal.
+
+        The passes of a drafter of whole answers are too quick to see. They are replayed slowly, with the clock stopped.
+        """
         job = self._jobs.start([prompt], max_new_tokens, Options(**options))
-        Model.viewer(self._frames(job))
+        Model.viewer(self._frames(job, sketches=True))
         return job.replies.finished(job.rows[0])
 
-    def _frames(self, job: Job) -> Iterator[Frame]:
+    def _frames(self, job: Job, sketches: bool = False) -> Iterator[Frame]:
+        row = job.rows[0]
         for _ in self._passes(job.decoder, job.rows, job.sampler):
-            yield job.replies.frame(job.rows[0])
+            if sketches and row.sketches:
+                began = time.perf_counter()
+                yield from job.replies.sketch_frames(row)
+                row.began += time.perf_counter() - began
+            yield job.replies.frame(row)
         job.results()  # warns of an answer that was cut short
 
     def infill(

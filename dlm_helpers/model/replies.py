@@ -1,10 +1,12 @@
 """From a row's tokens to what the user gets: text that stops where it should, its thought, and its calls."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..decoding.record import Row
+from ..decoding.record import Draft, Row
 from ..pretrained.template import THINK, THINK_END
+from ..records.task import Task
 from .forms import Forms
 from .generation import Generation, as_written, draft_text, text_before
 from .options import Options
@@ -18,6 +20,7 @@ class Frame(NamedTuple):
     tokens: int
     passes: int
     seconds: float
+    sketches: int = 0  # the passes of a drafter of whole answers
 
 
 def before_stop(text: str, stops: tuple[str, ...]) -> str:
@@ -32,11 +35,11 @@ def without_begun_stop(text: str, stops: tuple[str, ...]) -> str:
 class Replies:
     """For one call's options."""
 
-    def __init__(self, forms: Forms, options: Options, spacing: tuple[str, ...] = ()) -> None:
+    def __init__(self, forms: Forms, options: Options, task: Task | None = None) -> None:
         self.forms = forms
         self.tokenizer = forms.tokenizer
         self.options = options
-        self.spacing = spacing
+        self.task = task
 
     def written(self, row: Row, tokens: list[int]) -> str:
         return as_written(self.tokenizer.decode_after(text_before(row), tokens), row)
@@ -52,6 +55,8 @@ class Replies:
     def text(self, row: Row) -> str:
         thought = self.thought_length(row, row.tokens)
         text = before_stop(self.written(row, row.tokens[thought:]), self.options.stops)
+        if self.task and not self.options.matches:
+            text = self.task.tidy(text)
         return text.lstrip("\n") if thought else text
 
     def unfinished_text(self, row: Row, tokens: list[int]) -> str:
@@ -60,24 +65,33 @@ class Replies:
         return text.lstrip("\n") if thought else text
 
     def frame(self, row: Row) -> Frame:
-        """Under `stop` no draft is shown, since any piece of one might belong to a stop string."""
+        """Return the answer after the latest pass."""
         latest = row.drafts[-1]
-        draft = ""
-        if row.finish_reason:
-            settled = self.text(row)
-        elif self.options.stops:
-            settled = without_begun_stop(self.unfinished_text(row, row.tokens), self.options.stops)
-        else:
-            whole = self.unfinished_text(row, [*row.tokens, *latest.pending])
-            settled = whole[: len(self.unfinished_text(row, row.tokens))]
-            draft = whole[len(settled) :]
-        return Frame(settled, draft, len(row.tokens), row.passes, latest.seconds)
+        settled, draft = (self.text(row), "") if row.finish_reason else self.settled_and_draft(row, latest)
+        sketches = sum(sketch.seconds < latest.seconds for sketch in row.sketches)
+        return Frame(settled, draft, len(row.tokens), row.passes, latest.seconds, sketches)
+
+    def sketch_frames(self, row: Row) -> Iterator[Frame]:
+        """Yield the answer after each pass that a drafter of whole answers made for the model's latest pass."""
+        since = row.drafts[-2].seconds if row.passes > 1 else 0.0
+        for count, sketch in enumerate(row.sketches, 1):
+            if since < sketch.seconds < row.drafts[-1].seconds:
+                yield Frame(*self.settled_and_draft(row, sketch), sketch.settled, row.passes - 1, sketch.seconds, count)
+
+    def settled_and_draft(self, row: Row, draft: Draft) -> tuple[str, str]:
+        """Split an unfinished text. Under `stop` no draft is shown, since a piece of it might be a stop string's."""
+        tokens = row.tokens[: draft.settled]
+        settled = self.unfinished_text(row, tokens)
+        if self.options.stops:
+            return without_begun_stop(settled, self.options.stops), ""
+        whole = self.unfinished_text(row, [*tokens, *draft.pending])
+        return whole[: len(settled)], whole[len(settled) :]
 
     def finished(self, row: Row) -> Generation:
         options = self.options
-        out = Generation.of(row, self.tokenizer, self.spacing)
+        out = Generation.of(row, self.tokenizer, tuple(self.task.spacing) if self.task else ())
         if not (options.stops or options.matches or options.calls_tools):
-            return out
+            return replace(out, text=self.task.tidy(out.text)) if self.task else out
         thought = self.tokenizer.decode(row.tokens[: self.thought_length(row, row.tokens)])
         thought = thought.removeprefix(THINK).removesuffix(THINK_END).strip()
         out = replace(out, text=self.text(row), thinking=thought, schema=options.schema)

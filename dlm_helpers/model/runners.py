@@ -8,8 +8,8 @@ from ..common.hub import require_extra
 from ..decoding.ngrams import NgramTable
 from ..diffusion.sedd import ScoreModel, ScoreNoise
 from ..drafter.network import Drafter
-from ..drafter.session import WithDrafter
-from ..records.task import task
+from ..drafter.runner import WithDrafter
+from ..records.task import Task, task
 from ..text.tokenizer import Tokenizer
 from ..training.grids import GridDenoiser
 from ..training.recipe import Recipe
@@ -31,6 +31,17 @@ class Parts:
     training: dict[str, Any]
     ngrams: NgramTable = field(default_factory=dict)
     drafter: Drafter | None = None
+    name: str = ""  # these two say which drafters belong to it
+    fingerprint: str = ""
+
+    @property
+    def task(self) -> Task | None:
+        return task(self.recipe.task) if self.recipe.task else None
+
+    @property
+    def longest_answer(self) -> int:
+        """Return the most tokens in an answer, for a model that was trained on a task or on pairs, and else 0."""
+        return self.task.max_new_tokens if self.task else self.training.get("data", {}).get("longest_answer", 0)
 
 
 def runner_for(network: Transformer, compile: bool, block_size: int | None = None) -> Runner:
@@ -60,11 +71,10 @@ def decoders_view(runner: Runner, parts: Parts) -> Any:
     """The network with the protocol that its objective's decoders know."""
     recipe = parts.recipe
     tokenizer = parts.tokenizer
-    if parts.drafter:
-        return WithDrafter(runner, parts.network, parts.drafter)
     if recipe.timed:
         noise = ScoreNoise(recipe.noise, tokenizer.end_id + 1, tokenizer.mask_id)
         return ScoreModel(runner.denoise, noise, runner.context)
     if recipe.task and recipe.in_place:
         return GridDenoiser(runner.denoise, task(recipe.task).cells, tokenizer, runner.context)
-    return Shifted(runner) if recipe.shifted else runner
+    view = Shifted(runner) if recipe.shifted else runner
+    return WithDrafter(runner, view.open, parts.drafter, tokenizer, parts.network) if parts.drafter else view

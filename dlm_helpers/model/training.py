@@ -1,26 +1,18 @@
-"""Training a model, with or without its twin, or a drafter for a published one."""
+"""Training a model, with or without its twin."""
 
 import os
 import sys
-from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..common.devices import Device, resolve_device, training_dtype
+from ..common.devices import Device, resolve_device
 from ..common.files import new_run_folder
-from ..common.settings import require_known
 from ..common.shipped import find_checkpoint
 from ..decoding.base import Ability
-from ..decoding.checks import require_flags
-from ..drafter.files import find_drafter
-from ..drafter.prompts import generated_prompts
-from ..drafter.public import mixed_prompts
-from ..drafter.start import Start
-from ..drafter.training import DrafterRecipe, run_drafter_recipe
-from ..pretrained.published import load_published, read_without_weights
+from ..pretrained.published import read_without_weights
 from ..records.source import READER, Data
 from ..training.checkpoint import CONFIG, read_config
 from ..training.defaults import complete_recipe, twin_recipe
@@ -31,7 +23,6 @@ from ..training.state import ADVICE, RESUME, require_same_run, stored_identity
 from ..training.trainer import RunOptions, require_runnable, run_recipe
 from .loading import Source, load, parts_of, twin_folder, twin_of
 from .model import Model
-from .prompts import Prompt, Requests, as_prompts
 
 
 def run_folder(out: Source | None, label: str, progress: bool) -> Path:
@@ -132,59 +123,3 @@ def train_twins(data: Any = None, *, out: Source | None = None, **options: Any) 
         model = trained(replace(recipe, minutes=recipe.minutes and recipe.minutes / 2), source, folder, run)
         twin = twin_recipe(recipe, model.training, None if run.overwrite else beside)
         return model, trained(replace(twin, start=twin_start), source, beside, run)
-
-
-def drafter_prompts(prompts: Any, recipe: DrafterRecipe) -> Sequence[Prompt]:
-    if prompts is None:
-        return (mixed_prompts if recipe.public else generated_prompts)(recipe.answers, recipe.seed)
-    found, many = as_prompts(prompts)
-    if not (many and found):
-        raise ValueError("prompts must be a list of at least one string or conversation")
-    if len(found) > recipe.answers:
-        raise ValueError(f"there are {len(found)} prompts, but answers={recipe.answers}; raise that, or give fewer")
-    return found
-
-
-def train_drafter(
-    source: Source,
-    prompts: Sequence[Prompt] | None = None,
-    *,
-    out: Source | None = None,
-    device: Device = None,
-    chat: bool | None = None,
-    start: Source | None = None,
-    start_model: Source | None = None,
-    overwrite: bool = False,
-    progress: bool = True,
-    **settings: Any,
-) -> Model:
-    """Train a drafter for a published causal model on its own answers to `prompts`, and return the model with it.
-
-    `settings` are the fields of `DrafterRecipe`. The same call continues an interrupted run in `out`.
-    `start` is a drafter to begin from: its folder, or the name of a shipped one. It may be a smaller model's,
-    whose folder `start_model` gives, unless it is on the hub.
-    """
-    require_flags(overwrite=overwrite, progress=progress)
-    require_known(settings, DrafterRecipe)
-    recipe = DrafterRecipe(**{name: value for name, value in settings.items() if value is not None})
-    prompts = drafter_prompts(prompts, recipe)
-    chosen = resolve_device(device)
-    target = load_published(source, chosen, training_dtype(chosen))
-    if not target.causal:
-        raise ValueError(f"{target.name} is not a causal model, so it cannot verify a draft")
-
-    requests = Requests(target.tokenizer, None, False)
-    encoded = [requests.encoded(prompt, chat) for prompt in prompts]
-    context = target.network.config.context
-    if len(longest := max(encoded, key=len)) + recipe.answer_tokens > context:
-        raise ValueError(
-            f"prompt {encoded.index(longest)} has {len(longest)} tokens, which with answer_tokens="
-            f"{recipe.answer_tokens} exceed the context of {context}"
-        )
-    begun = None if start is None else Start(find_drafter(start), target, start_model)
-    if begun:
-        begun.require_shape(recipe.width, recipe.layers)
-    folder = run_folder(out, "drafter", progress)
-    run_drafter_recipe(target, encoded, recipe, begun, folder, overwrite, progress)
-    del target, begun
-    return load(source, chosen, drafter=folder)

@@ -5,6 +5,7 @@ import os
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from ..transformer.fast.compiled import cache_folder
 
@@ -35,7 +36,7 @@ class PublicFile:
         return content
 
     def download(self) -> bytes:
-        url = f"{HOST}/{self.repository}/{self.commit}/{self.path}"
+        url = f"{HOST}/{self.repository}/{self.commit}/{quote(self.path)}"
         try:
             with urllib.request.urlopen(url, timeout=SECONDS_TO_ANSWER) as response:
                 content = response.read()

@@ -4,8 +4,10 @@ import hashlib
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
+from .columns import by_number
 from .rows import Pair
 from .source import Data, Item
 from .task import SPLITS, Task
@@ -178,3 +180,36 @@ def task_data(chosen: Task, count: int) -> Data:
     return Data(
         {split: [{"prompt": each.prompt, "answer": each.answer} for each in examples[split]] for split in SPLITS}
     )
+
+
+def readings_of(data: Data, record: dict[str, Any]) -> Iterator[Data]:
+    """The ways to read `data` for a model with this record of its own, the likeliest first."""
+    named = {} if data._named else record.get("named_columns", {})
+    if named and not by_number(named):
+        yield replace(data, **named)
+    yield data
+    if by_number(named):  # numbers would fit any table
+        yield replace(data, **named)
+    if record and "columns" not in record:
+        yield replace(data, _reader=1)
+
+
+def as_trained(data: Data, held_out: float, record: dict[str, Any]) -> SplitData:
+    """Read `data` as the run with this `record` did, if it is that run's. Its columns need not be named again."""
+    readable: list[SplitData] = []
+    errors = []
+    for reading in readings_of(data, record):
+        try:
+            readable.append(SplitData(reading, held_out))
+        except ValueError as error:
+            errors.append(error)
+        if readable and readable[-1].sha256 == record.get("sha256"):
+            return readable[-1]
+    if not readable:
+        raise errors[0]
+    if "test" in record.get("own_splits", ()) and "test" not in readable[0].own_splits:
+        raise ValueError(
+            f"the model was trained with a test split of its own, so a share of {data.name} may be text that it "
+            "trained on. Give that split again, or another, as dlm.Data(training_data, test=...)"
+        )
+    return readable[0]

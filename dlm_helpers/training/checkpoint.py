@@ -1,5 +1,6 @@
 """A checkpoint: a folder of safetensors and JSON, with no pickle. `data/README.md` gives the format."""
 
+import hashlib
 import json
 import os
 from dataclasses import asdict, dataclass, fields
@@ -30,6 +31,7 @@ NetworkConfig = TransformerConfig | EncoderConfig
 FORMAT = 1
 OPTIONAL_KEYS = {"untied", "qkv_bias", "shifted", "rope_stretch", "pretrained", "positions", "accumulate"}
 OPTIONAL_KEYS |= {"lora", "start", "ar_steps", "config", "qk_norm", "head_dim", "keep", "sequential", "in_order"}
+OPTIONAL_KEYS |= {"pointer"}
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"
@@ -49,6 +51,14 @@ class Checkpoint:
     recipe: Recipe
     training: dict[str, Any]  # the data's source and hash, the time taken, and the held-out curve
     base: Base | None = None  # with one, `weights` are only the adapters
+
+    @property
+    def fingerprint(self) -> str:
+        """Hash all the stored weights, with any base's fingerprint. Merged weights would depend on the processor."""
+        digest = hashlib.sha256(self.base.fingerprint.encode() if self.base else b"")
+        for name in sorted(self.weights):
+            digest.update(self.weights[name].to("cpu", torch.float16).contiguous().numpy().data)
+        return digest.hexdigest()[:16]
 
     def network(self) -> Transformer | Encoder:
         """Adapters are merged into their base."""

@@ -99,16 +99,27 @@ RECIPES = {
     "calls-stage2-ar": replace(
         _CALLS_STAGE2, start="runs/calls-ar", objective="ar", shifted=False, positions=1_252_000
     ),
+    "calls-stage3-ar": replace(
+        _CALLS_STAGE2,
+        **_PLAIN_AR,
+        task="calls_or_none",
+        start="runs/calls-stage2-ar",
+        positions=240_000,
+        learning_rate=0.0006,
+        seed=2,
+        keep="last",
+    ),
 }
 
-LATER_STAGES = {
-    "arithmetic": ("arithmetic-stage2",),
-    "arithmetic-ar": ("arithmetic-stage2-ar",),
-    "calls": ("calls-stage2",),
-    "calls-ar": ("calls-stage2-ar",),
+DRAFTER_STEPS = {"calls": 10_000}  # that shipped drafter's other settings are the defaults of `train_drafter`
+STAGES = {
+    "arithmetic": ("arithmetic", "arithmetic-stage2"),
+    "arithmetic-ar": ("arithmetic-ar", "arithmetic-stage2-ar"),
+    "calls-converted": ("calls", "calls-stage2"),
+    "calls-ar": ("calls-ar", "calls-stage2-ar", "calls-stage3-ar"),
 }
 
 
 def stages_of(checkpoint: str) -> tuple[str, ...]:
     """The recipes that make a shipped checkpoint. Each after the first starts from the run of the one before."""
-    return (checkpoint, *LATER_STAGES.get(checkpoint, ()))
+    return STAGES.get(checkpoint, (checkpoint,))

@@ -2,11 +2,12 @@ import copy
 import shutil
 import warnings
 from collections import Counter
+from dataclasses import replace
 from functools import partial, reduce
 
 import pytest
 import torch
-import torch.nn.functional as F
+from drafting import scored_in_training, traces_of
 from hypothesis import given
 from hypothesis import strategies as st
 from published import edit_json, skipped_without_downloads
@@ -15,13 +16,13 @@ from safetensors.torch import load_file
 import dlm_helpers as dlm
 from dlm_helpers.bench.public_prompts import public_prompts
 from dlm_helpers.cli import main
-from dlm_helpers.drafter import training as drafter_loop
-from dlm_helpers.drafter.data import labels_after, trace_answers, trace_text
+from dlm_helpers.decoding.protocols import DraftPlan
+from dlm_helpers.drafter import distillation
+from dlm_helpers.drafter.data import labels_after, trace_text
 from dlm_helpers.drafter.lookup import LONGEST_MATCH, Lookup
-from dlm_helpers.drafter.loss import block_logits
 from dlm_helpers.drafter.prompts import generated_prompts, held_out_requests
 from dlm_helpers.drafter.public import mixed_prompts
-from dlm_helpers.drafter.session import RowDrafter
+from dlm_helpers.drafter.runner import RowDrafter, WithDrafter
 from dlm_helpers.training import loop
 
 PROMPTS = ["a", "the cat sees", "the river carries a stone over the dog", "under"]
@@ -66,13 +67,15 @@ def test_it_learns_to_save_passes_and_never_changes_the_text(run):
 def test_after_a_side_branch_the_drafter_reads_the_states_of_the_text_that_won(run, tiny, dtype, monkeypatch):
     model = dlm.load(tiny("qwen2")[0], "cpu", drafter=run[0], dtype=dtype)
     asked = []
-    forecast = RowDrafter.forecast
+    denoise = RowDrafter.denoise
 
-    def recorded(row, text, count, least=0.0):
+    def recorded(row, answer, size):
+        text = [*row.prompt, *answer]
         asked.append((text, row.states[: len(text) - 1].clone()))
-        return forecast(row, text, count, least)
+        return denoise(row, answer, size)
 
-    monkeypatch.setattr(RowDrafter, "forecast", recorded)
+    monkeypatch.setattr(RowDrafter, "denoise", recorded)
+    monkeypatch.setattr("dlm_helpers.decoding.pace.Pace.least_for_pass", lambda *_: 2.0)  # only verified text is read
     side_branches = 0
     for seed in range(6):
         first = len(asked)
@@ -83,9 +86,9 @@ def test_after_a_side_branch_the_drafter_reads_the_states_of_the_text_that_won(r
         side_branches += sum(len(text) not in final for text, _ in asked[first:])
     assert side_branches
     for text, states in asked:
-        session = model.runner.open_drafting(1, 200)
+        session = model.runner.open_drafting([text], 200)
         session([text[:-1]], [0])
-        torch.testing.assert_close(states, session.session.states[0], atol=0.05, rtol=0)
+        torch.testing.assert_close(states, model.drafter.scaled(session.session.states[0]), atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("decoder", ["speculative", TREE])
@@ -135,34 +138,45 @@ def test_a_lookup_down_a_path_is_that_of_the_longer_text_and_leaves_the_first_al
 
 
 @pytest.mark.parametrize("sequential", [True, False])
-def test_the_cached_drafter_forecasts_what_training_scores(run, sequential):
+@pytest.mark.parametrize("pointer", [True, False])
+def test_the_cached_drafter_forecasts_what_training_scores(run, sequential, pointer):
     _, model = run
     drafter, prompt = copy.deepcopy(model.drafter), model.tokenizer.encode("the cat sees the cat")
     assert drafter.sequential.down.any()
-    if not sequential:
-        drafter.sequential = None
-    traces = trace_answers(model.network, model.tokenizer, drafter.config.taps, [prompt], 12, 3)
-    text, anchors = [prompt[0], *traces.following[0].tolist()], [5, 6, 9]
-    (logits,), (guesses,) = block_logits(drafter, traces, torch.tensor([anchors]))
-    p = logits.softmax(-1)
-    whole = torch.zeros(3, 3, 320).index_add(2, drafter.shortlist, p[..., :-1])
-    whole += F.one_hot(guesses.clamp_min(0), 320) * (p[..., -1] * (guesses >= 0))[..., None]
-    row = RowDrafter(drafter, drafter.head(), 40)
-    row.remember(0, traces.states[0].float())
+    drafter.config = replace(drafter.config, sequential=sequential, pointer=pointer)
+    drafter.sequential = drafter.sequential if sequential else None
+    drafter.pointer = drafter.pointer if pointer else None
+    traces = traces_of(model, prompt, 12)
+    text, anchors = [prompt[0], *traces.following[0].tolist()], [len(prompt) + at for at in (0, 1, 4)]
+    whole = scored_in_training(drafter, model.tokenizer, traces, anchors)
+    runner = WithDrafter(model._runner, None, drafter, model.tokenizer, model.network)
+    session = runner.open_drafting([prompt], 40)
+    session.rows[0].remember(0, traces.states[0].float())
     for at, anchor in enumerate(anchors):
-        known, later = text[: anchor + 2], tuple(text[anchor + 2 :])
-        forecast = row.forecast(known, 4)
+        answer, later = text[len(prompt) : anchor + 2], tuple(text[anchor + 2 :])
+        forecast = session.forecast(0, answer, DraftPlan(children=4, least_for_pass=2.0))
         for k in (2, 0, 1):
             offered = forecast(later[:k])
             assert list(offered.values()) == pytest.approx(whole[at, k, list(offered)].tolist(), abs=1e-4)
             assert int(whole[at, k].argmax()) in offered
         assert not forecast(later[:3])
-        if sequential:
-            first = forecast(())
-            best = max(first, key=first.get)
-            pruned = row.forecast(known, 4, least=first[best] * 0.999)
-            assert pruned(()) == pytest.approx(first, abs=1e-5)
-            assert {token for token in first if pruned((token,))} == {best}
+
+
+def test_onnx_runtime_forecasts_what_pytorch_does(run, tiny):
+    prompt = run[1].encode_prompt(PROMPTS[2])
+    answer = run[1].generate(PROMPTS[2], 12).tokens
+    states = traces_of(run[1], prompt, 12).states[0].float()
+    forecasts = []
+    for dtype in ("float32", "int8"):
+        runner = dlm.load(tiny("qwen2")[0], "cpu", drafter=run[0], dtype=dtype).runner
+        session = runner.open_drafting([prompt], 60)
+        session.rows[0].remember(0, states[: len(prompt) + 1])
+        forecast = session.forecast(0, answer[:2], DraftPlan(children=4))
+        forecasts.append([forecast(tuple(answer[2:end])) for end in range(2, 10)])  # three of the drafter's passes
+    assert type(runner.engine).__name__ == "OnnxDrafter"
+    for exact, rounded in zip(*forecasts, strict=True):
+        best = max(exact, key=exact.get)
+        assert rounded[best] == pytest.approx(exact[best], abs=0.08)
 
 
 def test_labels_on_real_text_stop_where_it_leaves_the_greedy_path(run):
@@ -213,10 +227,12 @@ def test_a_drafter_opens_only_with_its_own_model(run, tiny, tmp_path):
     ("family", "prompts", "settings", "message"),
     [
         ("llada", PROMPTS, {}, "not a causal model"),
-        ("llama", "a cat", {}, "must be a list"),
         ("llama", ["a", "cat " * 300], {}, "prompt 1 has"),
         ("llama", PROMPTS, {"answers": 2}, "4 prompts, but answers=2"),
-        ("llama", PROMPTS, {"minutes": 2}, "no setting 'minutes'"),
+        ("llama", PROMPTS, {"hours": 2}, "no setting 'hours'"),
+        ("llama", PROMPTS, {"minutes": 2, "steps": 5}, "steps or minutes, not both"),
+        ("llama", PROMPTS, {"data": PROMPTS}, "prompts or data, not both"),
+        ("llama", [], {}, "at least one"),
         ("llama", PROMPTS, {"steps": 0}, "steps must be"),
     ],
 )
@@ -227,7 +243,7 @@ def test_a_bad_recipe_is_refused_before_any_work(tiny, tmp_path, family, prompts
 
 
 def test_the_command_trains_on_a_file_of_prompts_and_on_code(tiny, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(drafter_loop, "stdlib_corpus", lambda: type("Corpus", (), {"train": ["x = 1\n" * 200]}))
+    monkeypatch.setattr(distillation, "stdlib_corpus", lambda: type("Corpus", (), {"train": ["x = 1\n" * 200]}))
     (tmp_path / "prompts.txt").write_bytes("a cat\r\n\r\na dog\r\n".encode("utf-16"))
     sizes = "--steps 2 --width 64 --code-windows 2 --answer-tokens 8".split()
     files = ["--prompts", str(tmp_path / "prompts.txt"), "--out", str(tmp_path / "run")]
@@ -238,7 +254,7 @@ def test_the_command_trains_on_a_file_of_prompts_and_on_code(tiny, tmp_path, cap
 
 def test_no_test_request_is_trained_on():
     held_out = [request for each in held_out_requests().values() for request in each]
-    training = generated_prompts(drafter_loop.DrafterRecipe.answers)
+    training = generated_prompts(distillation.DrafterRecipe.answers)
 
     def phrases(texts):
         return {tuple(words[at : at + 5]) for words in map(str.split, texts) for at in range(len(words) - 4)}
@@ -257,7 +273,7 @@ def test_no_prompt_of_the_public_race_is_trained_on():
 
 
 def test_the_model_answers_in_int8_as_it_does_for_each_prompt_alone(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(drafter_loop, "CACHE_BYTES", 20_000)  # so that a file takes several batches
+    monkeypatch.setattr(distillation, "CACHE_BYTES", 20_000)  # so that a file takes several batches
     dlm.train_drafter(tiny("llama")[0], PROMPTS, out=tmp_path, steps=1, int8=True, **SMALL)
     model = dlm.load(tiny("llama")[0], "cpu", dtype="int8")
     prompts = sorted(PROMPTS, key=lambda prompt: len(model.encode_prompt(prompt)))

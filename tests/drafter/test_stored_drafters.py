@@ -5,14 +5,13 @@ import shutil
 
 import pytest
 import torch
+from drafting import scored_in_training, traces_of
 from published import edit_json
 from safetensors.torch import load_file, save_file
 
 import dlm_helpers as dlm
 from dlm_helpers.common.files import read_tensors, write_tensors
 from dlm_helpers.drafter import start
-from dlm_helpers.drafter.data import trace_answers
-from dlm_helpers.drafter.loss import block_logits
 
 PROMPTS = ["a", "the cat sees", "the river carries a stone over the dog", "under"]
 SMALL = {"answer_tokens": 24, "code_windows": 0, "width": 64, "shortlist": 100, "block_size": 3}
@@ -29,7 +28,8 @@ def in_fp32():
 @pytest.fixture(scope="module")
 def plain(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
-    return folder, dlm.train_drafter(tiny("llama")[0], PROMPTS, out=folder, steps=40, sequential=False, **SMALL)
+    older = {"sequential": False, "pointer": False, "arena_hard": False}
+    return folder, dlm.train_drafter(tiny("llama")[0], PROMPTS, out=folder, steps=40, **older, **SMALL)
 
 
 def trained_weights(folder):
@@ -39,8 +39,8 @@ def trained_weights(folder):
 
 def chances_of(model):
     prompt = model.encode_prompt(PROMPTS[2])
-    traces = trace_answers(model.network, model.tokenizer, model.drafter.config.taps, [prompt], 12, 3)
-    return block_logits(model.drafter, traces, len(prompt) + torch.arange(6)[None])[0][0, :, 0].softmax(-1)
+    anchors = list(range(len(prompt), len(prompt) + 6))
+    return scored_in_training(model.drafter, model.tokenizer, traces_of(model, prompt, 12), anchors)[:, 0]
 
 
 def test_a_stored_matrix_is_within_half_a_step_of_the_trained_one(plain):
@@ -57,21 +57,22 @@ def test_format_1_opens_and_its_run_continues(plain, tiny, tmp_path):
     }
     save_file(weights, folder / "drafter.safetensors")
     network = json.loads((folder / "drafter.json").read_text())["network"]
-    del network["sequential"]
+    del network["sequential"], network["pointer"]
     edit_json(folder / "drafter.json", format=1, network=network)
     loaded = dlm.load(tiny("llama")[0], "cpu", drafter=folder).drafter.state_dict()
     assert loaded.keys() == weights.keys() and all(torch.equal(loaded[name], weights[name]) for name in weights)
 
     tensors, metadata = read_tensors(folder / "resume.safetensors")
     header = json.loads(metadata["run"])
-    del header["identity"]["sequential"]
+    for name in ("sequential", "pointer", "arena_hard", "states", "minutes"):
+        del header["identity"][name]
     header["progress"]["steps"] = 38
     write_tensors(folder / "resume.safetensors", tensors, {"run": json.dumps(header)})
     assert not dlm.train_drafter(tiny("llama")[0], PROMPTS, out=folder, steps=40, **SMALL).drafter.sequential
 
 
 def test_a_run_begins_where_its_start_ended_and_records_it(plain, tiny, tmp_path):
-    settings = {"start": plain[0], "out": tmp_path, "steps": 1, "learning_rate": 1e-9}
+    settings = {"start": plain[0], "out": tmp_path, "steps": 1, "learning_rate": 1e-9, "pointer": False}
     model = dlm.train_drafter(tiny("llama")[0], PROMPTS, **SMALL | settings)
     assert model.drafter.sequential
     torch.testing.assert_close(chances_of(model), chances_of(plain[1]), atol=0.01, rtol=0)
@@ -89,7 +90,7 @@ def test_a_start_carries_over_to_the_same_model_with_its_features_shuffled(plain
         for name, weight in weights.items():
             weights[name] = weight[order] if "o_proj" in name or "down_proj" in name else weight[..., order]
         save_file(weights, shard)
-    begun = {"start": plain[0], "start_model": tiny("llama")[0]}
+    begun = {"start": plain[0], "start_model": tiny("llama")[0], "pointer": False}
     model = dlm.train_drafter(other, PROMPTS, out=tmp_path / "run", steps=1, learning_rate=1e-9, **begun, **SMALL)
     assert not torch.allclose(model.drafter.to_token, plain[1].drafter.to_token, atol=0.01)
     assert (chances_of(model) - chances_of(plain[1])).abs().sum(-1).mean() < 0.1
