@@ -2,33 +2,51 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from ..common.hub import is_hub_name
+from ..transformer.fast.compiled import cache_folder
 from .published import Published, load_published, read_without_weights
 
 
 @dataclass(frozen=True)
 class Base:
-    name: str  # on the hub, or else a folder's whole path
+    name: str  # on the hub, or else a folder's. A run of an earlier version has the folder's whole path
     revision: str | None  # the hub's commit
     fingerprint: str
 
     @classmethod
     def of(cls, source: str, published: Published) -> "Base":
-        return cls(lasting_name(source), published.revision, whole_fingerprint(published.network))
+        base = cls(source, published.revision, whole_fingerprint(published.network))
+        if is_hub_name(source):
+            return base
+        base.moved_to(source).remember()
+        return replace(base, name=published.name)
+
+    @property
+    def note(self) -> Path:
+        """The file that says where this machine has these weights. A run may be shared, so it holds no path."""
+        return cache_folder() / "bases" / hashlib.sha256(self.fingerprint.encode()).hexdigest()[:24]
+
+    def remember(self) -> None:
+        with suppress(OSError):  # without it, `load` asks for the folder
+            self.note.parent.mkdir(parents=True, exist_ok=True)
+            self.note.write_bytes(os.fsencode(self.name))
 
     def moved_to(self, source: str | os.PathLike[str]) -> "Base":
         return Base(lasting_name(source), None, self.fingerprint)
 
     def source(self) -> str:
-        if not (is_hub_name(self.name) or Path(self.name).is_dir()):
-            raise FileNotFoundError(f"these adapters need their base model, which is not in {self.name}; give base=")
-        return self.name
+        noted = os.fsdecode(self.note.read_bytes()) if self.note.is_file() else self.name
+        for name in (self.name, noted):
+            if is_hub_name(name) or (Path(name).is_absolute() and Path(name).is_dir()):
+                return name
+        raise FileNotFoundError(f"these adapters need their base model, which is not in {noted}; give base=")
 
     def tokenizer_json(self) -> str:
         return read_without_weights(self.source(), self.revision)[0].to_json()
@@ -41,6 +59,8 @@ class Base:
                 f"these adapters were trained on another base model: its fingerprint was {self.fingerprint}, and that "
                 f"of {self.name} is {found}. Give the right one as base="
             )
+        if Path(self.name).is_absolute() and Path(self.name).is_dir():
+            self.remember()
         return published
 
 

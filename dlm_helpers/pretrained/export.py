@@ -1,17 +1,18 @@
 """Writing a causal model that came from a published one as a folder that `transformers` loads."""
 
 import os
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
+from safetensors import SafetensorError
 
-from ..common.files import follow_umask
+from ..common.files import follow_umask, scratch_folder
 from ..transformer import Transformer, TransformerConfig, llama_config, llama_weights
 from .encoder import quietly
+from .hub import CONFIG
 from .tokenizer import PublishedTokenizer
 
 
@@ -52,7 +53,7 @@ def published_tokenizer(tokenizer: PublishedTokenizer) -> Any:
     template = tokenizer.template
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer.from_str(tokenizer.to_json()),
-        chat_template=template and template.source,
+        chat_template=template and template.published,
         **spellings | (template.spellings if template else {}),
     )
 
@@ -61,6 +62,7 @@ def save_published(network: Transformer, tokenizer: PublishedTokenizer, folder: 
     """The folder appears whole or not at all, and nothing is ever replaced."""
     from transformers import AutoModelForCausalLM
 
+    folder = folder.resolve()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is not an empty folder; choose a new one")
     with torch.device("meta"):
@@ -69,11 +71,15 @@ def save_published(network: Transformer, tokenizer: PublishedTokenizer, folder: 
     theirs.tie_weights()
     theirs.generation_config.suppress_tokens = list(range(tokenizer.spelled_ids, theirs.config.vocab_size)) or None
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, quietly():
-        theirs.save_pretrained(whole := Path(scratch, "model"))
+    with scratch_folder(folder) as whole, quietly():
+        try:
+            theirs.save_pretrained(whole)
+        except SafetensorError as error:
+            raise OSError(f"could not write {folder}: {error}") from None
         published_tokenizer(tokenizer).save_pretrained(whole)
         for path in list(whole.glob("*.safetensors")):
             follow_umask(path)
-        if folder.exists():
-            folder.rmdir()
-        os.rename(whole, folder)
+        if not folder.exists():
+            os.rename(whole, folder)
+        for path in sorted(whole.glob("*"), key=lambda path: path.name == CONFIG):  # it may be a process's own folder
+            os.rename(path, folder / path.name)

@@ -14,14 +14,34 @@ from ..common.hub import require_extra
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 FILES = [
-    *(CONFIG, "generation_config.json", WEIGHTS, INDEX, "chat_template.jinja", "tokenizer.model"),
+    *(
+        CONFIG,
+        "generation_config.json",
+        WEIGHTS,
+        INDEX,
+        "chat_template.jinja",
+        "additional_chat_templates/*.jinja",
+        "tokenizer.model",
+    ),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
 ]
 
 
+def cached_model(name: str, revision: str | None) -> Path | None:
+    """Return a model's folder in the hub's cache, if its weights and its tokenizer are there. It makes no request."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(config := try_to_load_from_cache(name, CONFIG, revision=revision), str):
+        return None
+    folder = Path(config).parent
+    has_tokenizer = any((folder / file).is_file() for file in TOKENIZERS)
+    return folder if has_tokenizer and all((folder / file).is_file() for file in weight_files(folder)) else None
+
+
 def download(name: str, files: list[str], revision: str | None = None) -> Path:
-    """The folder in the hub's cache. With no network, an earlier download serves."""
+    """Fetch files into the hub's cache, and return their folder."""
     require_extra()
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars

@@ -47,8 +47,13 @@ def require(settings: Settings, **supported: Any) -> None:
 
 
 def rope_of(settings: Settings) -> Settings:
-    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    """As in `transformers`, a `rope_scaling` takes the place of `rope_parameters`, its base included."""
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     theta = {"rope_theta": rope.get("rope_theta") or settings.get("rope_theta", 10_000.0)}
+    if (other := (settings.get("rope_parameters") or {}).get("rope_theta")) not in (None, theta["rope_theta"]):
+        raise ValueError(
+            f"rope_parameters has rope_theta={other}, and rope_scaling implies {theta['rope_theta']}; keep one of them"
+        )
     if (kind := rope.get("rope_type", rope.get("type", "default"))) == "default":
         return theta
     if kind != "llama3":

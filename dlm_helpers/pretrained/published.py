@@ -15,7 +15,7 @@ from ..text import Tokenizer
 from ..transformer import Transformer, TransformerConfig
 from .encoder import ENCODERS, Encoder, EncoderConfig, quietly
 from .families import FAMILIES, NO_OVERRIDES, Family, Overrides, Settings, family_of
-from .hub import CONFIG, Weights, download, download_model
+from .hub import CONFIG, TOKENIZERS, Weights, cached_model, download, download_model
 from .layouts import has_own_head, parts_of, read_backbone, shape_of
 from .template import ChatTemplate
 from .tokenizer import PublishedTokenizer, SpecialIds
@@ -23,7 +23,7 @@ from .tokenizer import PublishedTokenizer, SpecialIds
 LARGE = 2e9  # bytes of files, above which weights are not widened to fp32 unless that is asked for
 END_OF_TURN = ("<|eot_id|>", "<|im_end|>")  # a diffusion model's configuration may name only the end of a text
 ENCODER = Family("encoder", "full")
-NO_THINKING = "{%- set enable_thinking = enable_thinking | default(false) %}"  # as the dllm project trains its models
+NO_THINKING = "{%- set enable_thinking = enable_thinking | default(false) %}"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Published:
     network: Transformer | Encoder
     tokenizer: PublishedTokenizer
     family: Family
-    fingerprint: str  # tells one model's weights from another's, at any precision
+    fingerprint: str  # of a few weights, at any precision. `whole_fingerprint` covers all
     revision: str | None = None  # the hub's commit
 
     @property
@@ -73,7 +73,7 @@ def read_own_tokenizer(folder: Path, family: str) -> Any:
     kind = "AutoTokenizer"
     if family in FAMILIES and FAMILIES[family].attention != "causal":
         kind = "Qwen2Tokenizer" if FAMILIES[family].layers.startswith("qwen") else "PreTrainedTokenizerFast"
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")):
+    if not any((folder / name).is_file() for name in TOKENIZERS):
         raise FileNotFoundError(f"{folder} has no tokenizer.json")
     try:
         with quietly():
@@ -82,11 +82,15 @@ def read_own_tokenizer(folder: Path, family: str) -> Any:
         raise ValueError(f"cannot read the tokenizer in {folder}: {str(error).strip()[:200]}") from None
 
 
-def template_of(own: Any, family: Family) -> ChatTemplate | None:
+def template_of(own: Any) -> ChatTemplate | None:
+    """Return the default template, with any that is named for tools. A model thinks only if it is asked to."""
     if not own.chat_template:
         return None
-    source = (NO_THINKING if family.by_dllm else "") + own.get_chat_template()
-    return ChatTemplate(source, dict(own.special_tokens_map))
+    plain, with_tools = (
+        (NO_THINKING if "enable_thinking" in source else "") + source
+        for source in (own.get_chat_template(), own.get_chat_template(tools=[]))
+    )
+    return ChatTemplate(plain, dict(own.special_tokens_map), None if with_tools == plain else with_tools)
 
 
 def mask_of(own: Any, settings: Settings, vocab_size: int) -> int:
@@ -126,7 +130,7 @@ def read_tokenizer(folder: Path, settings: Settings, family: Family, vocab_size:
         own("a").input_ids[:1] == [start] or settings["model_type"] == "Dream"
     )  # whose examples add it by hand
     ids = SpecialIds(vocab_size=vocab_size, ends=ends, start=start, starts_text=starts_text, mask=mask)
-    return PublishedTokenizer(own.backend_tokenizer.to_str(), ids, template_of(own, family))
+    return PublishedTokenizer(own.backend_tokenizer.to_str(), ids, template_of(own))
 
 
 def read_encoder_config(folder: Path, settings: Settings) -> tuple[EncoderConfig, PublishedTokenizer]:
@@ -164,6 +168,8 @@ def find_published(
     require_extra()
     if is_hub_name(source):
         name = str(source)
+        if cached := cached_model(name, revision):
+            return name, cached
         read_settings(download(name, [CONFIG], revision), name, overrides)  # refuse before fetching gigabytes
         return name, download_model(name, revision)
     if not (folder := Path(source).expanduser()).is_dir():

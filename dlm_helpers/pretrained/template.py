@@ -1,12 +1,20 @@
 """A chat template as plain data, so that a checkpoint can store it."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+import jinja2
+
+from ..text.messages import Message, text_with_calls
+from ..text.tools import Tool, as_users_report, with_instruction
 
 Messages = Sequence[Mapping[str, Any]]
 THINK = "<think>"
 THINK_END = "</think>"
+RESULT = 'THE "RESULT"'
 
 # For pairs, on a model that has no template of its own.
 PLAIN_TEMPLATE = (
@@ -16,14 +24,74 @@ PLAIN_TEMPLATE = (
 )
 
 
+def with_parsed_result(message: Message) -> Message:
+    try:
+        value = json.loads(message["content"]) if message["role"] == "tool" else None
+    except ValueError:
+        return message
+    return message | {"content": value} if isinstance(value, dict | list) else message
+
+
+def require_shown(messages: Sequence[Message], text: str) -> None:
+    """Refuse a template that has dropped a message. It may drop an earlier thought, and the words beside a call."""
+    for message in messages:
+        content = message["content"]
+        if isinstance(content, str) and "tool_calls" not in message:
+            content = (content.rpartition(THINK_END)[2] if message["role"] == "assistant" else content).strip()
+            forms = (content, *(json.dumps(content, ensure_ascii=ascii)[1:-1] for ascii in (False, True)))
+            if not any(form in text for form in forms):
+                raise ValueError(
+                    f"the model's chat template leaves out the {message['role']} message {content[:40]!r}; "
+                    "put its text in a user's message"
+                )
+
+
 @dataclass(frozen=True)
 class ChatTemplate:
     source: str  # in Jinja
     spellings: dict[str, str]  # of the special tokens that it may name, such as `eos_token`
+    tool_source: str | None = None  # the template named "tool_use", if there is one
+
+    @property
+    def for_tools(self) -> "ChatTemplate":
+        return ChatTemplate(self.tool_source, self.spellings) if self.tool_source else self
+
+    @property
+    def published(self) -> str | dict[str, str]:
+        """Return it as a `transformers` tokenizer holds it."""
+        return {"default": self.source, "tool_use": self.tool_source} if self.tool_source else self.source
 
     @property
     def writes_calls(self) -> bool:
         return "tool_calls" in self.source
+
+    @cached_property
+    def shown_result(self) -> str:
+        """Return the text of a conversation that ends in a tool's `RESULT`, or nothing if that is refused."""
+        call = {"type": "function", "id": "call00000", "function": {"name": "tool", "arguments": {}}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        result = {"role": "tool", "content": RESULT, "name": "tool", "tool_call_id": call["id"]}
+        try:
+            return self([{"role": "user", "content": "?"}, calling, result])
+        except (jinja2.TemplateError, TypeError):
+            return ""
+
+    def readable(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
+        """Rewrite the tools, calls and results that this template could not show, as text that it can."""
+        if tools and not self.takes_tools:
+            messages = with_instruction(messages, tools)
+        if json.dumps(RESULT) in self.shown_result:  # it encodes a result as JSON itself
+            messages = [with_parsed_result(each) for each in messages]
+        elif RESULT not in self.shown_result:
+            messages = list(map(as_users_report, messages))
+        if self.writes_calls:
+            return messages
+        return [
+            {key: each[key] for key in each if key != "tool_calls"} | {"content": text_with_calls(each)}
+            if "tool_calls" in each
+            else each
+            for each in messages
+        ]
 
     @property
     def takes_tools(self) -> bool:

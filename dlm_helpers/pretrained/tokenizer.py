@@ -3,18 +3,25 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 import tokenizers
 
 from ..text.messages import Message, normalized_messages, text_with_calls
-from ..text.tokenizer import Tokenizer, as_plain_encoder, require_unicode
-from .template import PLAIN_TEMPLATE, ChatTemplate, Messages
+from ..text.tokenizer import Tokenizer, as_plain_encoder, require_unicode, shared_length
+from ..text.tools import TAG
+from .template import PLAIN_TEMPLATE, ChatTemplate, Messages, require_shown
+
+Ending = Literal["answer", "open", "closed"]  # a text ends in the generation prompt, within its last turn, or after it
+
+
+def any_of(spellings: Mapping[str, int]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,39 +114,79 @@ class PublishedTokenizer(Tokenizer):
     def encode_chat(self, messages: Messages, tools: Messages = (), thinking: bool | None = None) -> list[int]:
         if not self.template:
             return super().encode_chat(messages)
-        return self._through_template(messages, True, tools, thinking)
+        return self._rendered(messages, "answer", tools, thinking)
+
+    def encode_pair(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+        """Split a whole conversation's tokens into what the model reads, and its last message with the end token."""
+        thinking = True if messages[-1].get("reasoning_content") else None
+        given, answer = self._last_turn(messages, "closed", (), thinking)
+        if not set(answer) & set(self.ids.ends):  # the template closes a turn with plain text
+            given, answer = self._last_turn(messages, "open", (), thinking)
+        return given, [*takewhile(lambda token: token not in self.ids.ends, answer), self.end_id]
 
     def encode_answer(self, messages: Sequence[Message]) -> list[int]:
-        if self.template and self.template.writes_calls and "tool_calls" in messages[-1]:
-            given = self.encode_chat(messages[:-1])
-            whole = self._through_template(messages, to_answer=False)
-            if whole[: len(given)] == given:
-                return [*takewhile(lambda token: token not in self.ids.ends, whole[len(given) :]), self.end_id]
-        return super().encode_answer(messages)
+        return self.encode_pair(messages)[1] if self.template else super().encode_answer(messages)
 
-    def _through_template(
-        self, given: Messages, to_answer: bool, tools: Messages = (), thinking: bool | None = None
-    ) -> list[int]:
+    def encode_begun(self, messages: Sequence[Message], tools: Messages, thinking: bool | None) -> list[int]:
+        """Encode a conversation whose last message is to be continued."""
+        given, begun = self._last_turn(messages, "open", tools, thinking)
+        return given + begun
+
+    def _last_turn(
+        self, messages: Sequence[Message], ending: Ending, tools: Messages, thinking: bool | None
+    ) -> tuple[list[int], list[int]]:
+        given = self._rendered(messages[:-1], "answer", tools, thinking)
+        if "tool_calls" not in messages[-1] or ending == "closed":
+            whole = self._rendered(messages, ending, tools, thinking)
+            cut = shared_length(given, whole)
+            # They may differ in the generation prompt. If they differ sooner, the template moves earlier text about.
+            if cut == len(given) or cut >= len(self._rendered(messages[:-1], "closed", tools, thinking)):
+                return whole[:cut], whole[cut:]
+        return given, self.encode(text_with_calls(messages[-1]))
+
+    @cached_property
+    def _tags(self) -> dict[str, int]:
+        """The special tokens, and added ones such as `<tool_call>`, which a tool's result must not write either."""
+        return self.special | {spelling: id_ for spelling, id_ in self.added.items() if TAG.fullmatch(spelling)}
+
+    @cached_property
+    def _reading_no_tags(self) -> tokenizers.Tokenizer:
+        source = json.loads(self.to_json())
+        for token in source["added_tokens"]:
+            token["special"] = token["content"] in self._tags
+        return as_plain_encoder(tokenizers.Tokenizer.from_str(json.dumps(source)))
+
+    def _rendered(self, given: Messages, ending: Ending, tools: Messages, thinking: bool | None) -> list[int]:
+        """Render a whole conversation as `transformers` does. Prompts and training both come through here."""
         assert self.template
         messages = normalized_messages(given)
-        if not self.template.writes_calls:
-            messages = [{"role": each["role"], "content": text_with_calls(each)} for each in messages]
-        source = json.dumps([messages, tools], ensure_ascii=False, default=str)
-        require_unicode(source)
-        spelling = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len, reverse=True))) or '(?!)'})")
+        tools = messages[0].pop("tools", None) or tools  # a row of training data carries its own
         guard = secrets.token_hex(8)  # between the characters of a spelling, it hides that from the pattern
-        messages, tools = json.loads(spelling.sub(lambda found: guard.join(found[0]), source))
+
+        def guarded(value: Any, spellings: Mapping[str, int]) -> Any:
+            require_unicode(source := json.dumps(value, ensure_ascii=False))
+            return json.loads(any_of(spellings).sub(lambda found: guard.join(found[0]), source))
+
+        messages = [guarded(each, self._tags if each["role"] == "tool" else self.special) for each in messages]
+        tools = guarded(tools, self.special)
+        template = self.template.for_tools if tools else self.template
+        messages = template.readable(messages, tools)
+        end = secrets.token_hex(8)
+        if ending == "open":
+            messages[-1]["content"] += end
         try:
-            text = self.template(messages, to_answer, tools, thinking)
+            text = template(messages, ending == "answer", tools if template.takes_tools else (), thinking)
         except jinja2.TemplateError as error:
             raise ValueError(f"the model's chat template refused these messages: {error}") from None
+        require_shown(messages if ending == "answer" else messages[-1:], text)
+        text = text.partition(end)[0]
         if guard not in text:
             return list(self._reading_specials.encode(text, add_special_tokens=False).ids)
-        return [
-            token
-            for index, part in enumerate(spelling.split(text))
-            for token in ([self.special[part]] if index % 2 else self.encode(part.replace(guard, "")))
-        ]
+        tokens = []
+        for index, part in enumerate(any_of(self._tags).split(text)):
+            plain = self._reading_no_tags.encode(part.replace(guard, ""), add_special_tokens=False)
+            tokens += [self._tags[part]] if index % 2 else plain.ids
+        return tokens
 
     def pieces(self) -> list[bytes]:
         raise ValueError("diffusion alone keeps to a regex or schema only with this package's own tokenizers")

@@ -3,7 +3,12 @@
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import date, time
+from numbers import Number
 from typing import Any
+from uuid import UUID
+
+import numpy as np
 
 Message = dict[str, Any]
 ROLES = {
@@ -19,13 +24,28 @@ def plain_name(name: object) -> str:
     return str(name).strip().lstrip("\ufeff").casefold()
 
 
+def plain(value: Any) -> Any:
+    """Turn NumPy's arrays and numbers, at any depth, into Python's."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, Mapping):
+        return {key: plain(each) for key, each in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def scalar_text(value: Any) -> str:
+    """Spell a number, a date or a time. Nothing else is turned into text, since it would be learned as its `repr`."""
+    if not isinstance(value, str | Number | date | time | UUID):
+        raise ValueError(f"it holds a {type(value).__name__}, where text was expected")
+    return str(value)
+
+
 def content_text(content: Any) -> str:
-    """Of a string, a number, an object, or a list of parts."""
+    """Return a message's content as text. It may be a string, a number, an object or a list of parts."""
     if isinstance(content, list | tuple):
         return "".join(map(part_text, content))
     if isinstance(content, Mapping | bool):
-        return json.dumps(content, ensure_ascii=False)
-    return "" if content is None else str(content)
+        return json.dumps(content, ensure_ascii=False, default=scalar_text)
+    return "" if content is None else scalar_text(content)
 
 
 def call_in(part: Any) -> Any:
@@ -43,9 +63,11 @@ def part_text(part: Any) -> str:
     if part.get("functionResponse"):
         return content_text(part["functionResponse"].get("response"))
     kind = part.get("type") or "text"
-    if kind != "tool_result" and not (kind.endswith("text") and part.keys() & {"text", "content"}):
+    if kind != "tool_result" and not (kind.endswith("text") and part.keys() & {"text", "content", "value"}):
         raise ValueError(f"only text can be read, and its content has a part with {', '.join(map(repr, part))}")
-    return content_text(part.get("text") or part.get("content"))
+    return content_text(
+        next((part[key] for key in ("text", "content", "value") if part.get(key) not in (None, "")), None)
+    )
 
 
 def tool_call(call: Any) -> dict[str, Any]:
@@ -57,6 +79,7 @@ def tool_call(call: Any) -> dict[str, Any]:
     if isinstance(arguments, str):
         with suppress(ValueError):  # a model may have written them wrongly
             arguments = json.loads(arguments or "{}")
+    arguments = json.loads(json.dumps(arguments, default=scalar_text))
     named = {"id": call["id"]} if call.get("id") else {}
     return {"type": "function", **named, "function": {"name": function["name"], "arguments": arguments}}
 
@@ -64,7 +87,7 @@ def tool_call(call: Any) -> dict[str, Any]:
 def normalized_message(message: Any) -> Message:
     if not isinstance(message, Mapping):
         raise ValueError("it must be a dictionary with the strings 'role' and 'content'")
-    fields = {plain_name(key): value for key, value in message.items()}
+    fields = {plain_name(key): plain(value) for key, value in message.items()}
     given_role = plain_name(fields.get("role") or fields.get("from"))
     role = next((role for role, names in ROLES.items() if given_role in names), None)
     if role is None:
@@ -91,6 +114,25 @@ def normalized_message(message: Any) -> Message:
         found["tool_calls"] = list(map(tool_call, calls))
     if role == "tool":
         found |= {key: fields[key] for key in ("name", "tool_call_id") if fields.get(key)}
+    return found | {key: fields[key] for key in ("reasoning_content", "tools") if fields.get(key)}
+
+
+def with_results_apart(messages: Iterable[Any]) -> list[Any]:
+    """Give each tool result a message of its own. Anthropic and Gemini put them among the parts of a user's."""
+    found = []
+    for message in map(plain, messages):
+        key = next((key for key in ("content", "parts") if isinstance(message, Mapping) and message.get(key)), None)
+        parts = message[key] if key and isinstance(message[key], list) else []
+        results = [
+            part
+            for part in parts
+            if isinstance(part, Mapping) and (part.get("type") == "tool_result" or part.get("functionResponse"))
+        ]
+        found += [
+            {"role": "tool", "content": part_text(part), "tool_call_id": part.get("tool_use_id")} for part in results
+        ]
+        if len(results) < len(parts) or not results:
+            found.append(message | {key: [part for part in parts if part not in results]} if results else message)
     return found
 
 
@@ -106,5 +148,5 @@ def normalized_messages(messages: Iterable[Any]) -> list[Message]:
 
 def text_with_calls(message: Message) -> str:
     """For a model whose template has no way to write a tool call: each is a line of JSON."""
-    calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())]
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
     return "\n".join(filter(None, [message["content"], *calls]))

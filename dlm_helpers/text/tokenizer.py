@@ -160,6 +160,11 @@ class Tokenizer:
     ) -> list[int]:
         raise ValueError("this model has no chat template, so its prompt must be a string, without chat=True")
 
+    def encode_pair(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+        """Return what a model reads of a conversation, and its last message with the end token."""
+        turns = ((each["role"], self.encode(text_with_calls(each))) for each in messages[:-1])
+        return self.join_turns(turns), self.encode_answer(messages)
+
     def encode_answer(self, messages: Sequence[Message]) -> list[int]:
         """The last message, as the model should write it after the others, with its end token."""
         return [*self.encode(text_with_calls(messages[-1])), self.end_id]

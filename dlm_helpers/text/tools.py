@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .grammars import Engine, json_rule
-from .json_schemas import as_schema, for_writing, is_pydantic
+from .json_schemas import as_schema, for_writing, is_pydantic, strict_generator
 from .messages import Message
 
 Tool = dict[str, Any]  # a name, a description and parameters
+PARAMETERS = ("parameters", "input_schema", "inputSchema", "schema")
+KNOWN_KEYS = (*PARAMETERS, "outputSchema", "annotations", "cache_control", "_meta", "icons")
 CHOICES = ("auto", "required", "none")
 TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 INSTRUCTION = (
@@ -44,14 +46,18 @@ def described(tool: Any) -> Tool:
             raise ValueError("its 'function' must be a dictionary")
         name = fields.get("name")
         description = fields.get("description")
-        parameters = fields.get("parameters") or fields.get("input_schema") or fields.get("inputSchema") or {}
+        parameters: Any = next((fields[key] for key in PARAMETERS if fields.get(key)), {})
+        if not parameters and (
+            odd := [key for key in fields if key not in KNOWN_KEYS and isinstance(fields[key], Mapping | list)]
+        ):
+            raise ValueError(f"it has {odd[0]!r}, and no 'parameters' with the JSON Schema of its arguments")
     elif is_pydantic(tool) or inspect.isroutine(tool):
         from pydantic import PydanticUserError, TypeAdapter
 
         name = tool.__name__
         description = inspect.cleandoc(tool.__doc__ or "")
         try:
-            parameters = TypeAdapter(tool).json_schema()
+            parameters = TypeAdapter(tool).json_schema(schema_generator=strict_generator())
         except (PydanticUserError, NameError) as error:
             raise ValueError(f"its types have no JSON form: {str(error).partition('.')[0]}") from None
     else:
@@ -97,11 +103,15 @@ def with_instruction(messages: list[Message], tools: Sequence[Tool]) -> list[Mes
     """For a template that knows no tools: the system message describes them, and the user reports their results."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     system = [each["content"] for each in messages[:1] if each["role"] == "system"]
-    turns = [{"role": "system", "content": "\n\n".join([*system, INSTRUCTION.format(tools=listed)])}]
-    for each in messages[len(system) :]:
-        result = {"role": "user", "content": f"The function returned: {each['content']}"}
-        turns.append(result if each["role"] == "tool" else each)
-    return turns
+    opening = {"role": "system", "content": "\n\n".join([*system, INSTRUCTION.format(tools=listed)])}
+    return [opening, *map(as_users_report, messages[len(system) :])]
+
+
+def as_users_report(message: Message) -> Message:
+    """Turn a tool's result into a message from the user. Any other message stays as it is."""
+    if message["role"] != "tool":
+        return message
+    return {"role": "user", "content": f"The function returned: {message['content']}"}
 
 
 def call_rules(engine: Engine, form: CallFormat, tools: Sequence[Tool], choice: str) -> list[str]:

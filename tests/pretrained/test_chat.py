@@ -34,7 +34,7 @@ def test_a_special_tokens_spelling_stays_text(model, text):
 
 def test_a_string_is_a_users_message_and_a_batch_may_mix_both(model):
     alone = [model.generate(TURNS[1:2], 8), model.generate(TURNS, 8)]
-    assert [out.tokens for out in model.generate(["a cat?", TURNS], 8)] == [out.tokens for out in alone]
+    assert [out.tokens for out in model.generate(["a cat?", TURNS], 8, chat=True)] == [out.tokens for out in alone]
     assert model.generate("a cat?", 8, chat=False).tokens != alone[0].tokens
     assert list(model.stream(TURNS, 8))[-1] == alone[1].text
 

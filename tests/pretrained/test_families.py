@@ -41,10 +41,11 @@ def test_qwen3_takes_adapters_and_goes_back_to_transformers(tiny, book, tmp_path
 
 
 @pytest.mark.parametrize("family", ["a2d-llama", "a2d-qwen2", "a2d-qwen3"])
-def test_a_dllm_model_has_full_attention_unless_we_are_told_otherwise(tiny, family):
+def test_a_dllm_model_must_be_given_its_attention(tiny, family):
     folder, theirs = tiny(family)
-    with pytest.warns(UserWarning, match="attention='block'"):
-        model = dlm.load(folder, "cpu")
+    with pytest.raises(ValueError, match="attention='full' for an MDLM, or attention='block'"):
+        dlm.load(folder, "cpu")
+    model = dlm.load(folder, "cpu", attention="full")
     assert model.tokenizer.mask_id == MASK and model.default_decoder == "diffusion"
     torch.testing.assert_close(model.runner.denoise(TOKENS), their_logits(theirs, TOKENS, 24), **CLOSE)
     blocks = dlm.load(folder, "cpu", attention="block", block_size=8)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 
 import pytest
 import safetensors.torch
@@ -57,11 +56,11 @@ def test_one_file_beats_a_stale_index_and_a_head_that_differs_beats_the_config(c
 
 def test_the_tokenizers_end_token_ends_an_answer_too_and_then_it_is_a_chat_model(copy_of):
     folder = copy_of("qwen2")
-    with pytest.warns(UserWarning, match="looks like a base model: pass chat=False"):
-        dlm.load(folder, "cpu").generate("a", 2)
+    base = dlm.load(folder, "cpu")
+    assert base.encode_prompt("a") == base.tokenizer.encode_prompt("a")
     edit_json(folder / "tokenizer_config.json", eos_token="<|im_end|>")
-    with warnings.catch_warnings(action="error"):
-        (model := dlm.load(folder, "cpu")).generate("a", 2)
+    model = dlm.load(folder, "cpu")
+    assert model.encode_prompt("a") == model.encode_prompt([{"role": "user", "content": "a"}])
     assert (model.tokenizer.end_id, model.tokenizer.other_ends) == (END, {END_OF_TURN})
 
 
