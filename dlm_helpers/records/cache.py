@@ -1,6 +1,7 @@
 """Tokenizing a user's data once, into files that training maps into memory.
 
 A split is `NAME.tokens`, one long array. For pairs, `NAME.rows` has each one's start, prompt length and whole length.
+`train.keys` has the `prompt_key` of each training example.
 """
 
 import hashlib
@@ -21,10 +22,10 @@ from ..text import Tokenizer
 from ..transformer.fast.compiled import cache_folder
 from .rows import Pair
 from .source import Item
-from .splits import SplitData, texts_of
+from .splits import SplitData, prompt_key, texts_of
 from .task import SPLITS
 
-LAYOUT = 1
+LAYOUT = 2
 TOKENIZER_SAMPLE = 10_000_000  # characters
 AT_ONCE = 1_000_000  # characters
 
@@ -52,29 +53,47 @@ def id_type(tokenizer: Tokenizer) -> type[np.integer]:
     return np.uint16 if tokenizer.vocab_size <= 2**16 else np.int32
 
 
+def require_no_markup(texts: list[str], tokenizer: Tokenizer, name: str) -> None:
+    """Refuse text that was written for a tokenizer. A special token's spelling within a text is only a mention."""
+    spellings = tuple(getattr(tokenizer, "special", ()))
+    for text in map(str.strip, texts if spellings else ()):
+        if text.startswith(spellings) or text.endswith(spellings):
+            found = next(each for each in spellings if text.startswith(each) or text.endswith(each))
+            raise ValueError(
+                f"a text in {name} begins or ends with the special token {found}, which would be learned as letters. "
+                "Remove such tokens, or give chats as messages: the template and the end token are added for you"
+            )
+
+
 def write_tokens(data: SplitData, tokenizer: Tokenizer, folder: Path, show_progress: bool) -> None:
     written = dict.fromkeys(SPLITS, 0)
     with ExitStack() as stack:
         tokens = {split: stack.enter_context((folder / f"{split}.tokens").open("wb")) for split in SPLITS}
         rows = {split: stack.enter_context((folder / f"{split}.rows").open("wb")) for split in SPLITS}
+        keys = stack.enter_context((folder / "train.keys").open("wb"))
         bar = tqdm(
             desc="tokenizing", total=data.characters, unit="", unit_scale=True, delay=5, disable=not show_progress
         )
         stack.enter_context(bar)
         for group in in_groups(data):
             texts = list(chain.from_iterable(texts_of(item) for _, item in group))
-            encoded = tokenizer.encode_documents(texts)
+            if data.data._reader > 2:
+                require_no_markup(texts, tokenizer, data.data.name)
+            keys.write(np.array([prompt_key(item) for split, item in group if split == "train"], np.int64).tobytes())
+            # The pairs of one chat repeat its turns. A template has to see them together.
+            distinct = [] if data.pairs and tokenizer.chats else list(dict.fromkeys(texts))
+            encoded = dict(zip(distinct, tokenizer.encode_documents(distinct), strict=True))
             for split, item in group:
                 if isinstance(item, Pair):
-                    turns = [(role, next(encoded)[:-1]) for role, _ in item.turns]
-                    given = (
-                        tokenizer.encode_chat(item.messages[:-1]) if tokenizer.chats else tokenizer.join_turns(turns)
-                    )
-                    answer = next(encoded)
-                    ids = given + (tokenizer.encode_answer(item.messages) if item.with_calls else answer)
+                    if tokenizer.chats:
+                        given, answer = tokenizer.encode_pair(item.messages)
+                    else:
+                        given = tokenizer.join_turns([(role, encoded[text][:-1]) for role, text in item.turns])
+                        answer = encoded[item.answer]
+                    ids = given + answer
                     rows[split].write(np.array([written[split], len(given), len(ids)], np.int64).tobytes())
                 else:
-                    ids = next(encoded)[: None if item[1] else -1]
+                    ids = encoded[item[0]][: None if item[1] else -1]
                 tokens[split].write(np.array(ids, id_type(tokenizer)).tobytes())
                 written[split] += len(ids)
             bar.update(sum(map(len, texts)))
@@ -94,6 +113,10 @@ class TokenCache:
 
     def tokens(self, split: str) -> np.ndarray:
         return mapped(self.folder / f"{split}.tokens", id_type(self.tokenizer))
+
+    @property
+    def training_keys(self) -> np.ndarray:
+        return mapped(self.folder / "train.keys", np.int64)
 
     def rows(self, split: str) -> np.ndarray:
         return mapped(self.folder / f"{split}.rows", np.int64).reshape(-1, 3)
@@ -117,7 +140,7 @@ def is_whole(folder: Path) -> bool:
 
 def token_cache(data: SplitData, vocab_size: int, given: Tokenizer | None, show_progress: bool = True) -> TokenCache:
     """With the `given` tokenizer, or one learned from the training split. A damaged cache is made again."""
-    key = (LAYOUT, data.sha256, data.held_out, given.identity if given else vocab_size)
+    key = (LAYOUT, data.data._reader, data.sha256, data.held_out, given.identity if given else vocab_size)
     folder = cache_folder() / "tokens" / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):

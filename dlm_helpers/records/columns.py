@@ -15,15 +15,18 @@ USUAL_NAMES = {  # in each, the first that is there
 RARER_NAMES = USUAL_NAMES | {"messages": ("contents",), "answer": ("chosen",)}  # tried only if those find nothing
 SHAPES = (("messages",), ("prompt", "answer"), ("text",))
 SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
+TOOLS = ("tools", "functions")
+PART_OF_A_PROMPT = ("problem", "passage", "paragraph", "article", "document", "choices", "options")
 APPROVAL = ("label", "kto_tag")
 BESIDE: dict[str, dict[str, tuple[str, ...]]] = {  # the columns that may accompany the first of a shape
-    "messages": {"system": SYSTEM, "approval": APPROVAL},
+    "messages": {"system": SYSTEM, "approval": APPROVAL, "tools": TOOLS, "chosen": ("chosen",)},
     "prompt": {
         "system": SYSTEM,
         "history": ("history",),
         "input": ("input",),
         "context": ("context",),
         "approval": APPROVAL,
+        "tools": TOOLS,
     },
     "text": {},
 }
@@ -48,15 +51,29 @@ def find_columns(header: Iterable[Any], named: Named) -> dict[str, Any] | None:
         chosen = usual | wanted
         if not all(name in present for name in chosen.values()):
             continue
-        if "prompt" not in named:
-            spare = [name for name in spare if name not in chosen.values()]
-            for part, choices in BESIDE[shape[0]].items():
-                if found := [name for name in choices if name in spare]:
-                    chosen[part] = found[0]
+        spare = [name for name in spare if name not in chosen.values()]
+        for part, choices in BESIDE[shape[0]].items():
+            if found := [name for name in choices if name in spare]:
+                chosen[part] = found[0]
         if twice := [name for name in chosen.values() if names.count(str(name)) > 1]:
             raise ValueError(f"two columns are called {twice[0]!r}; rename one")
         return {part: present[str(name)] for part, name in chosen.items()}
     return None
+
+
+def require_one_reading(header: Iterable[Any], columns: Mapping[str, Any], named: Named) -> None:
+    """Refuse to guess the prompt's column where another may be meant, or may belong in the prompt too."""
+    if "prompt" not in columns or "prompt" in named:
+        return
+    others = [name for name in header if name not in columns.values()]
+    doubts = [name for name in others if plain_name(name) in PART_OF_A_PROMPT]
+    if plain_name(columns["prompt"]) == "source" and plain_name(columns["answer"]) != "target":
+        doubts = doubts or others  # it often says where a row came from
+    if doubts:
+        raise ValueError(
+            f"the prompt may be in {columns['prompt']!r} or in {doubts[0]!r}. Name its column with "
+            "dlm.Data(..., prompt=) or --column prompt NAME. To use both, call the second 'context'"
+        )
 
 
 def no_columns(header: Iterable[Any], named: Named) -> ValueError:

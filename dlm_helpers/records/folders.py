@@ -99,3 +99,14 @@ def by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
     if len({splits[path] for path in data}) == 1:
         return {"train": files}
     return {split: [path for path in files if splits[path] == split] for split in dict.fromkeys(splits.values())}
+
+
+def without_unnamed(folder: Path, found: dict[str, list[Path]], left_out: Counter[str]) -> dict[str, list[Path]]:
+    """Where some tables are named for training, leave out those that name no split: they may hold all the rows."""
+    tables = list(filter(is_table, found.get("train", ())))
+    names = (Path(os.path.relpath(path, folder)).as_posix() for path in tables)
+    named = [path for path, name in zip(tables, names, strict=True) if "train" in splits_named_in(name)]
+    if not named:
+        return found
+    left_out.update(f"the file {path.name!r}, which names no split" for path in tables if path not in named)
+    return found | {"train": named}

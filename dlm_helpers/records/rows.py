@@ -5,26 +5,37 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..decoding.checks import is_number
-from ..text.messages import Message, content_text, normalized_messages, plain_name, text_with_calls
-from .columns import Named, find_columns, no_columns, with_dotted_names
+from ..text.messages import (
+    Message,
+    content_text,
+    normalized_messages,
+    plain,
+    plain_name,
+    scalar_text,
+    text_with_calls,
+    with_results_apart,
+)
+from .columns import BESIDE, Named, find_columns, no_columns, require_one_reading, with_dotted_names
 
 LONGEST_RECORD = 2**24  # characters
+LONGEST_HISTORY = 2**16  # characters, which is eight for each token of the longest context
+MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"')
 
 
 class Pair(NamedTuple):
     turns: tuple[tuple[str, str], ...]  # (role, text), before the answer
     answer: str
-    with_calls: str = ""  # if there are tool calls: all the messages as JSON, for a template that can write them
+    with_calls: str = ""  # if there are tools or calls: all the messages as JSON, for a template that can write them
 
     @property
     def prompt(self) -> str | list[Message]:
         """As `generate` takes it."""
-        if [role for role, _ in self.turns] == ["user"]:
+        if [role for role, _ in self.turns] == ["user"] and not (self.with_calls and "tools" in self.messages[0]):
             return self.turns[0][1]
         return self.messages[:-1]
 
@@ -40,11 +51,6 @@ class Turn(NamedTuple):
     message: Message
     learned: bool = True  # if it is the assistant's; or else it is only context
     reasons: bool = False  # whether it has reasoning beside its content
-
-
-def plain(value: Any) -> Any:
-    """NumPy's arrays and numbers as Python's."""
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def is_missing(cell: Any) -> bool:
@@ -66,7 +72,7 @@ def cell_text(cell: Any) -> str:
         raise ValueError(f"a cell holds a dict, where text was expected; name one of its keys ({keys}) as COLUMN.KEY")
     if isinstance(cell, list | tuple | bytes):
         raise ValueError(f"a cell holds a {type(cell).__name__}, where text was expected")
-    if len(text := str(cell)) > LONGEST_RECORD:
+    if len(text := scalar_text(cell)) > LONGEST_RECORD:
         raise ValueError(f"a cell has more than {LONGEST_RECORD:,} characters, which is the limit")
     try:
         text.encode()
@@ -85,6 +91,12 @@ def list_in(cell: Any, what: str) -> list[Any]:
     if not (is_missing(cell) or isinstance(cell, list | tuple)):
         raise ValueError(f"its {what} must be a list, not {type(cell).__name__}")
     return [] if is_missing(cell) else list(cell)
+
+
+def tools_in(cell: Any) -> list[Any]:
+    """Return the descriptions of a row's tools as they are, without the wrapper that OpenAI puts around each."""
+    tools = list_in(cell, "tools")
+    return [tool.get("function", tool) if isinstance(tool, Mapping) else tool for tool in tools]
 
 
 def holds_messages(cell: Any) -> bool:
@@ -127,7 +139,16 @@ def prompt_turns(cells: Mapping[str, Any]) -> list[Turn]:
 def conversations_in(cells: Mapping[str, Any]) -> list[list[Turn]]:
     """One, unless the answer is a list of several that are all right."""
     if "messages" in cells:
-        return [turns_in(cells["messages"])]
+        turns = turns_in(cells["messages"])
+        if cells.get("chosen") and turns and turns[-1].message["role"] != "assistant":  # as LLaMA-Factory has it
+            chosen = cells["chosen"]
+            last = (
+                [said("assistant", chosen)]
+                if isinstance(chosen, str)
+                else turns_in(chosen if holds_messages(chosen) else [chosen])
+            )
+            turns = [*(turn._replace(learned=False) for turn in turns), *last]
+        return [turns]
     prompt = prompt_turns(cells)
     answer = cells["answer"]
     if not holds_messages(answer):
@@ -138,20 +159,26 @@ def conversations_in(cells: Mapping[str, Any]) -> list[list[Turn]]:
     return [rest if repeats_prompt else prompt + rest]
 
 
-def pairs_in(turns: list[Turn], left_out: Counter[str]) -> Iterator[Pair]:
-    """One for each of the assistant's turns."""
+def pairs_in(turns: list[Turn], left_out: Counter[str], longest: float) -> Iterator[Pair]:
+    """Yield a pair for each of the assistant's turns, until those before its request exceed `longest` characters."""
     messages = [turn.message for turn in turns]
     texts = tuple((message["role"], text_with_calls(message)) for message in messages)
+    uses_tools = (at for at, message in enumerate(messages) if message.keys() & {"tool_calls", "tools"})
+    first_with_tools = next(uses_tools, len(messages))
+    history = [0, 0, *accumulate(len(text) for _, text in texts)]
     for at, (role, text) in enumerate(texts):
         if role != "assistant":
             continue
-        left_out["reasoning beside an answer"] += turns[at].reasons
+        if at < first_with_tools or "reasoning_content" not in messages[at]:
+            left_out["reasoning beside an answer"] += turns[at].reasons
         if not turns[at].learned:
             left_out["assistant's turns that are only context"] += 1
+        elif history[at] > longest:
+            left_out["answers too late in a chat for any context"] += 1
         elif not (text.strip() and any(before.strip() for _, before in texts[:at])):
             left_out["pairs with an empty prompt or answer"] += 1
-        elif any("tool_calls" in message for message in messages[: at + 1]):
-            yield Pair(texts[:at], text, json.dumps(messages[: at + 1], default=str))
+        elif at >= first_with_tools:
+            yield Pair(texts[:at], text, json.dumps(messages[: at + 1], default=scalar_text))
         else:
             yield Pair(texts[:at], text)
     if not texts or texts[-1][0] != "assistant":
@@ -162,12 +189,33 @@ def accompanies(part: str, cells: Mapping[str, Any]) -> bool:
     """A column may have the name of one that stands beside a prompt, and hold something else."""
     if part == "approval":  # a 0 or a 1 may be a class, so only the words count
         return plain_name(cells[part]) in ("true", "false")
+    if part in ("tools", "chosen"):
+        return bool(cells[part]) and not is_missing(cells[part])
     if part in ("history", "input", "context") and holds_messages(cells["prompt"]):
         return False
     return part != "history" or not isinstance(cells[part], str) or bool(re.match(r"\s*\[\s*[][]", cells[part]))
 
 
-def cells_in(row: Any, named: Named, left_out: Counter[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+class Formatted(str):
+    """A workbook's cell that is shown in another way than its value is spelled."""
+
+    place: str
+
+
+def as_meant(part: str, cell: Any) -> Any:
+    """Parse the messages that a CSV holds as JSON, and give each tool's result a message of its own."""
+    if isinstance(cell, Formatted):
+        raise ValueError(f"{cell.place}, so what it shows is unknown; make its column text, or save the sheet as CSV")
+    if part == "messages":
+        cell = list_in(cell, "messages")
+    elif part in ("prompt", "answer", "chosen") and isinstance(cell, str) and MESSAGES_AS_JSON.match(cell):
+        with suppress(ValueError):  # then it is text that only begins like them
+            normalized_messages(parsed := json.loads(cell))
+            cell = parsed
+    return with_results_apart(cell) if part != "tools" and holds_messages(cell) else cell
+
+
+def cells_in(row: Any, named: Named, left_out: Counter[str], reader: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """The columns that are read, and their cells, both by parts such as "prompt"."""
     row = plain(row)
     if isinstance(row, str) or is_number(row) or is_missing(row):
@@ -179,14 +227,21 @@ def cells_in(row: Any, named: Named, left_out: Counter[str]) -> tuple[dict[str, 
     row = with_dotted_names(row, named)
     if (columns := find_columns(row, named)) is None:
         raise no_columns(row, named)
-    cells = {part: plain(row[column]) for part, column in columns.items()}
+    if reader > 2:
+        require_one_reading(row, columns, named)
+    else:
+        unread = {"tools", "chosen", *(BESIDE["prompt"] if "prompt" in named else ())}
+        columns = {part: column for part, column in columns.items() if part not in unread}
+    cells = {part: row[column] for part, column in columns.items()}
+    if reader > 2:
+        cells = {part: as_meant(part, cell) for part, cell in cells.items()}
     columns = {part: column for part, column in columns.items() if accompanies(part, cells)}
     unused = (name for name, cell in row.items() if name not in columns.values() and not is_missing(cell) and str(cell))
     left_out.update(f"cells of the unused column {str(name)[:40]!r}" for name in unused)
     return columns, {part: cells[part] for part in columns}
 
 
-def records_in(cells: Mapping[str, Any], left_out: Counter[str]) -> Iterator[str | Pair]:
+def records_in(cells: Mapping[str, Any], left_out: Counter[str], reader: int) -> Iterator[str | Pair]:
     """`cells` are by their parts, such as "prompt"."""
     if "text" in cells:
         if (text := cell_text(cells["text"])).strip():
@@ -199,9 +254,10 @@ def records_in(cells: Mapping[str, Any], left_out: Counter[str]) -> Iterator[str
         system = said("system", system_text(cells.get("system")))
         for turns in conversations_in(cells):
             has_own = bool(turns) and turns[0].message["role"] == "system"
-            yield from pairs_in(
-                [system, *turns] if system.message["content"].strip() and not has_own else turns, left_out
-            )
+            turns = [system, *turns] if system.message["content"].strip() and not has_own else turns
+            if turns and (tools := tools_in(cells.get("tools"))):
+                turns = [turns[0]._replace(message=turns[0].message | {"tools": tools}), *turns[1:]]
+            yield from pairs_in(turns, left_out, LONGEST_HISTORY if reader > 2 else math.inf)
 
 
 def as_first_read(columns: Mapping[str, Any], cells: Mapping[str, Any]) -> dict[str, Any]:

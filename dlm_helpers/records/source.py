@@ -13,14 +13,15 @@ from typing import Any
 from ..common.hub import is_hub_name, settle_progress_bars
 from ..common.settings import make_plain
 from ..text.files import opened_text, plain_suffix
+from ..text.messages import plain
 from .columns import SHAPES, USUAL_NAMES, Named
-from .folders import by_split, data_files, is_binary, is_table, splits_named_in
+from .folders import by_split, data_files, is_binary, is_table, splits_named_in, without_unnamed
 from .rows import Pair, as_first_read, cells_in, records_in
-from .tables import READERS, PlacedRows, parquet_rows, with_class_names
+from .tables import READERS, PlacedRows, parquet_rows, with_class_names, without_filled_keys
 from .task import SPLITS
 
 PIECE = 2**16  # characters
-READER = 2  # the version of the rules for reading, which a run records
+READER = 3  # the version of the rules for reading, which a run records
 
 Item = Pair | tuple[str, bool]  # a pair, or a piece of text and whether its document ends there
 
@@ -44,10 +45,14 @@ def text_file(path: Path) -> Iterator[tuple[str, bool]]:
         yield from in_pieces(iter(lambda: file.read(PIECE), ""))
 
 
-def rows_of(table: Any) -> Iterable[Any]:
-    """A DataFrame's as dictionaries, with None for what is missing."""
+def rows_of(table: Any, reader: int) -> Iterable[Any]:
+    """Return a DataFrame's rows as dictionaries, with None for what is missing. Other tables are rows already."""
     if not hasattr(table, "iloc"):
         return table
+    if reader > 2 and hasattr(table, "columns"):  # pandas makes floats of an integer column that has a gap
+        table = table.apply(
+            lambda column: column.convert_dtypes() if column.dtype.kind == "f" and column.hasnans else column
+        )
     table = table.astype(object).where(table.notna(), None)
     if not hasattr(table, "columns"):
         return table
@@ -185,16 +190,20 @@ class Data:
         files = data_files(self._path, list(map(str, patterns)), left_out)
         listed = isinstance(self.files, list | tuple) and not any(re.search(r"[*?]", str(each)) for each in patterns)
         found = {"train": files} if listed or self._reader == 1 else by_split(self._path, files)
+        if self._reader > 2 and not listed:
+            found = without_unnamed(self._path, found, left_out)
         self._file_names.update({split: [path.name for path in paths] for split, paths in found.items()})
         return found
 
-    def _from_rows(self, rows: PlacedRows, left_out: Counter[str]) -> Iterator[Item]:
+    def _from_rows(self, rows: PlacedRows, left_out: Counter[str], by_arrow: bool = False) -> Iterator[Item]:
         named = self._named
         for place, row in rows:
             try:
-                columns, cells = cells_in(row, named, left_out)
+                row = without_filled_keys(plain(row)) if by_arrow and self._reader > 2 else row
+                columns, cells = cells_in(row, named, left_out, self._reader)
                 self._columns.update(columns)
-                records = list(records_in(cells if self._reader > 1 else as_first_read(columns, cells), left_out))
+                cells = cells if self._reader > 1 else as_first_read(columns, cells)
+                records = list(records_in(cells, left_out, self._reader))
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
             for record in records:
@@ -208,17 +217,17 @@ class Data:
             reader = (
                 partial(parquet_rows, class_names=False) if reader is parquet_rows and self._reader == 1 else reader
             )
-            return self._from_rows(reader(path, self._named, left_out), left_out)
+            return self._from_rows(reader(path, self._named, left_out), left_out, plain_suffix(path) == ".parquet")
         if self._named:
             raise ValueError(f"{path} has no columns, since its name does not end in {', '.join(READERS)}")
         return text_file(path)
 
     def _from_table(self, table: Any, left_out: Counter[str]) -> Iterator[Item]:
         features = getattr(table, "features", None)
-        rows = (
-            with_class_names(table, features) if isinstance(features, Mapping) and self._reader > 1 else rows_of(table)
-        )
-        return self._from_rows(((f"{self.name}, row {n}", row) for n, row in enumerate(rows, 1)), left_out)
+        has_features = isinstance(features, Mapping)
+        rows = with_class_names(table, features) if has_features and self._reader > 1 else rows_of(table, self._reader)
+        placed = ((f"{self.name}, row {n}", row) for n, row in enumerate(rows, 1))
+        return self._from_rows(placed, left_out, by_arrow=has_features or hasattr(table, "iloc"))
 
     def read_splits(self, left_out: Counter[str]) -> dict[str, Iterator[Item]]:
         """The training split, and those others that it has. What is passed over is counted in `left_out`."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..common.terminal import harmless
 from .columns import by_number
 from .rows import Pair
 from .source import Data, Item
@@ -19,7 +20,7 @@ MANY_DOCUMENTS = 1000
 
 def report_left_out(source: str, left_out: Mapping[str, int]) -> None:
     if counts := [f"{reason}: {count:,}" for reason, count in left_out.items() if count]:
-        print(f"Left out of {source}: {'; '.join(counts)}.", file=sys.stderr)
+        print(harmless(f"Left out of {source}: {'; '.join(counts)}."), file=sys.stderr)
 
 
 def texts_of(item: Item) -> list[str]:
@@ -45,9 +46,10 @@ def split_of_text(text: str, held_out: float) -> str:
 
 
 def prompt_key(item: Item) -> int:
-    """The same for prompts, or pieces of text, that differ only in case and spacing."""
+    """Hash a prompt, or a piece of text, whatever its case and spacing. Stored runs rely on this too."""
     texts = [text for _, text in item.turns] if isinstance(item, Pair) else [item[0]]
-    return hash(tuple(" ".join(text.casefold().split()) for text in texts))
+    words = "\n".join(" ".join(text.casefold().split()) for text in texts)
+    return int.from_bytes(hashlib.sha256(words.encode()).digest()[:7])
 
 
 class SplitData:
@@ -63,6 +65,7 @@ class SplitData:
         self.own_splits: set[str] = set()
         self.leaked: set[int] = set()  # the test prompts that also occur in the training split
         self.pairs = self.documents = self.characters = 0  # these are of the training split, before any is held out
+        self.has_history = False  # whether any pair follows an earlier answer
         self.sha256 = self._count()
         if self.left_out != data._reported:  # one Data is read many times
             report_left_out(data.name, self.left_out)
@@ -87,6 +90,7 @@ class SplitData:
             self.characters += sum(map(len, texts_of(item)))
             if isinstance(item, Pair):
                 self.pairs += 1
+                self.has_history |= any(role == "assistant" for role, _ in item.turns)
             else:
                 self.documents += item[1]
                 written += len(item[0].strip())
@@ -118,6 +122,8 @@ class SplitData:
                 owner = owners.get(key, split) if split == "train" else owners.setdefault(key, split)
                 if owner == split:
                     digest.update(bytes_of(item) if split == "train" else bytes_of(item) + b"\xfc" + split.encode())
+                    if isinstance(item, Pair) and self.data._reader > 2:
+                        digest.update(item.with_calls.encode())
                     yield split, item
                 else:
                     left_out[f"{split} examples that are also in the {owner} split"] += 1
@@ -184,14 +190,15 @@ def task_data(chosen: Task, count: int) -> Data:
 
 def readings_of(data: Data, record: dict[str, Any]) -> Iterator[Data]:
     """The ways to read `data` for a model with this record of its own, the likeliest first."""
+    reader = record.get("reader", 2 if "columns" in record else 1)
+    if record and reader != data._reader:  # an earlier version read it
+        yield from readings_of(replace(data, _reader=reader), record)
     named = {} if data._named else record.get("named_columns", {})
     if named and not by_number(named):
         yield replace(data, **named)
     yield data
     if by_number(named):  # numbers would fit any table
         yield replace(data, **named)
-    if record and "columns" not in record:
-        yield replace(data, _reader=1)
 
 
 def as_trained(data: Data, held_out: float, record: dict[str, Any]) -> SplitData:
@@ -202,11 +209,12 @@ def as_trained(data: Data, held_out: float, record: dict[str, Any]) -> SplitData
         try:
             readable.append(SplitData(reading, held_out))
         except ValueError as error:
-            errors.append(error)
+            errors += [error] if reading._reader == data._reader else []
         if readable and readable[-1].sha256 == record.get("sha256"):
             return readable[-1]
-    if not readable:
+    if not any(each.data._reader == data._reader for each in readable):
         raise errors[0]
+    readable.sort(key=lambda each: -each.data._reader)  # other data than the run's is read by today's rules
     if "test" in record.get("own_splits", ()) and "test" not in readable[0].own_splits:
         raise ValueError(
             f"the model was trained with a test split of its own, so a share of {data.name} may be text that it "

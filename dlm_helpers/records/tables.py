@@ -12,7 +12,7 @@ from typing import Any
 from ..text.files import opened, opened_text, plain_suffix
 from ..text.messages import plain_name
 from .columns import Named, by_number, find_columns, no_columns
-from .rows import LONGEST_RECORD
+from .rows import LONGEST_RECORD, Formatted
 
 PlacedRows = Iterator[tuple[str, Any]]
 DELIMITERS = ",;\t|"
@@ -135,16 +135,33 @@ def csv_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
         ) from None
 
 
+def shown_text(cell: Any) -> str:
+    """Return what a workbook's cell shows. Where that would take applying its format, the text is `Formatted`."""
+    value = cell.value
+    form = cell.number_format
+    text = "" if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if cell.data_type != "e" and (isinstance(value, str | bool | None) or form in ("General", "@")):
+        return text
+    if form == "0" and text.lstrip("-").isdigit():
+        return text
+    marked = Formatted(text)
+    marked.place = f"cell {cell.coordinate} has the " + (f"error {text}" if cell.data_type == "e" else f"format {form}")
+    return marked
+
+
 def excel_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
     """The first sheet."""
-    import pandas
+    import openpyxl
 
     try:
-        with opened(path) as file, pandas.ExcelFile(file, engine="openpyxl") as book:
-            left_out["sheets after the first"] += len(book.sheet_names) - 1
-            lines = pandas.read_excel(book, header=None, dtype=str, na_filter=False).to_numpy().tolist()
+        with opened(path) as file:
+            book = openpyxl.load_workbook(file, data_only=True)
     except KeyError as error:
         raise ValueError(f"{path} is not an Excel workbook: {error}") from None
+    left_out["sheets after the first"] += len(book.sheetnames) - 1
+    lines = [list(map(shown_text, row)) for row in book.worksheets[0].iter_rows()]
+    while lines and not filled(lines[-1]):
+        lines.pop()
     above, _ = find_header(path, {"": lines[:HEADER_WITHIN]}, named)
     left_out["lines above a header"] += sum(bool(filled(cells)) for cells in lines[:above])
     return under_header(
@@ -202,6 +219,18 @@ def with_class_names(rows: Iterable[Any], features: Mapping[str, Any] | None) ->
     if not names:
         return rows
     return (row | {column: dict(enumerate(names[column])).get(row[column]) for column in names} for row in rows)
+
+
+def without_filled_keys(value: Any, depth: int = 0) -> Any:
+    """Remove the nulls of nested objects. Arrow gives every object in a column all the keys that any of them has."""
+    if isinstance(value, list):
+        return [without_filled_keys(each, depth) for each in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: without_filled_keys(each, depth + 1) for key, each in value.items() if depth < 2 or each is not None}
+    if len(kept) == len(value):
+        return kept
+    return {key: int(each) if isinstance(each, float) and each.is_integer() else each for key, each in kept.items()}
 
 
 def parquet_rows(path: Path, named: Named, left_out: Counter[str], class_names: bool = True) -> PlacedRows:

@@ -50,6 +50,7 @@ class Task:
     default_decoder: str | None = None  # of a joint model, if the usual one does not suit it
     in_order = False  # whether diffusion alone should reveal its answers from the left
     effort_levels: EffortLevels = ()  # if the usual ones do not suit it
+    closed_language = False  # whether a prompt that `unfamiliar` objects to is refused, and not only warned of
     greeting = ""  # what its model can do, which `dlm chat` says first
 
     @property
