@@ -45,21 +45,29 @@ def follow_umask(path: Path) -> None:
 
 
 @contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Give an empty folder beside `path`, in which to prepare it. What a killed process left there is removed."""
+    scratch = path.with_name(SCRATCH.format(path.name))
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once it is whole and on the disk.
 
     It has a folder to itself, since a library may put temporary files of its own beside it.
     """
-    scratch = path.with_name(SCRATCH.format(path.name))
-    scratch.mkdir(exist_ok=True)
-    try:
+    with scratch_folder(path) as scratch:
         yield (written := scratch / path.name)
         follow_umask(written)
         with written.open("rb+") as file:
             os.fsync(file.fileno())
         os.replace(written, path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

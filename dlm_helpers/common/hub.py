@@ -5,6 +5,15 @@ import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
+USUAL_FOLDER = re.compile(
+    r"(run|dataset|model|checkpoint|ckpt|drafter|out|output|result|experiment|input|file|doc|text|download)s?"
+    r"|data|corpus|weights|saved|train|test|tmp|temp",
+    re.I,
+)
+FILE_SUFFIX = re.compile(
+    r"\.(csv|tsv|xlsx?|(nd)?json(l|lines)?|parquet|txt|md|py|html?|gz|bz2|xz|zip|safetensors)$", re.I
+)
+
 
 def settle_progress_bars() -> None:
     """Hugging Face's libraries import this, which in a notebook with no widgets warns about them."""
@@ -21,6 +30,8 @@ def require_extra(package: str = "transformers", who: str = "published models ne
 
 
 def is_hub_name(source: object) -> bool:
-    """A string such as `owner/model`, unless there is a folder `owner` here: a mistyped path stays on this machine."""
-    named = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", source, re.ASCII)
-    return bool(named and not Path(named[1]).is_dir())
+    """Return whether this is a string such as `owner/model` that does not look like a path, which must not be sent."""
+    named = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)", source, re.ASCII)
+    if not named:
+        return False
+    return not (Path(named[1]).is_dir() or USUAL_FOLDER.fullmatch(named[1]) or FILE_SUFFIX.search(named[2]))

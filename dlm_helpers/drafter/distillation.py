@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -99,6 +100,7 @@ class DistillationData:
         hashed = repr([*examples.prompts, *examples.references]).encode()
         self.identity = {
             "the model's fingerprint": target.fingerprint,
+            "the fingerprint of all its weights": target.whole_fingerprint(),
             "the prompts' hash": hashlib.sha256(hashed).hexdigest(),
             **{name: getattr(recipe, name) for name in ("answer_tokens", "code_windows", "block_size", "seed", "int8")},
             **{name: getattr(recipe, name) for name in ("states", "minutes")},
@@ -150,6 +152,8 @@ class DistillationData:
         for pattern in ("answers-*.safetensors", "code-*.safetensors", MANIFEST):
             for path in self.folder.glob(pattern):
                 path.unlink()
+        with suppress(OSError):  # it may be absent, or hold a user's files
+            self.folder.rmdir()
 
     def parts(self) -> list[tuple[str, int]]:
         """List each file's kind and first row. Under `minutes` they are shuffled, since only some may be made."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +30,8 @@ class Target(NamedTuple):
     name: str
     network: Transformer
     tokenizer: Tokenizer
-    fingerprint: str
+    fingerprint: str  # a published model's covers only its last layer, which is enough to find its drafter
+    whole_fingerprint: Callable[[], str]
 
 
 def matrix_names(drafter: Drafter) -> list[str]:
@@ -56,10 +58,16 @@ def read_drafter_weights(path: Path, drafter: Drafter, version: int) -> dict[str
 
 
 def save_drafter(drafter: Drafter, target: Target, record: dict[str, Any], folder: Path) -> None:
-    target_record = {"name": target.name, "fingerprint": target.fingerprint}
+    target_record = {"name": target.name, "fingerprint": target.fingerprint, "whole": target.whole_fingerprint()}
     config = {"format": FORMAT, "target": target_record, "network": asdict(drafter.config), **record}
     write_atomically(folder / DRAFTER_WEIGHTS, safetensors.torch.save(stored_weights(drafter)))
     write_atomically(folder / DRAFTER_CONFIG, json.dumps(config, indent=1).encode() + b"\n")
+
+
+def is_for(record: dict[str, str], target: Target) -> bool:
+    """Return whether a drafter's record of its model describes `target`. Formats 1 and 2 have no `whole` hash."""
+    same = record["fingerprint"] == target.fingerprint
+    return same and ("whole" not in record or record["whole"] == target.whole_fingerprint())
 
 
 def load_drafter(folder: Path, target: Target) -> Drafter:
@@ -69,10 +77,10 @@ def load_drafter(folder: Path, target: Target) -> Drafter:
     try:
         drafter = Drafter(from_fields(DrafterConfig, stored["network"]), seed=None)
         name = stored["target"]["name"]
-        fingerprint = stored["target"]["fingerprint"]
+        fits = is_for(stored["target"], target)
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from None
-    if fingerprint != target.fingerprint:
+    if not fits:
         raise ValueError(
             f"the drafter in {folder} was trained for {name}, whose weights are not those of {target.name}"
         )
@@ -89,7 +97,7 @@ def find_drafter(source: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def shipped_drafter(fingerprint: str) -> Path | None:
-    """Find a published model's by its weights, so that a copy of the model under another name has it too."""
-    stored = {read_json(path)["target"]["fingerprint"]: path.parent for path in DRAFTERS.glob(f"*/{DRAFTER_CONFIG}")}
-    return stored.get(fingerprint)
+def shipped_drafter(target: Target) -> Path | None:
+    """Find a published model's drafter by its weights, so that a copy of the model under another name has it too."""
+    paths = DRAFTERS.glob(f"*/{DRAFTER_CONFIG}")
+    return next((path.parent for path in paths if is_for(read_json(path)["target"], target)), None)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..common.files import read_json
 from .data import Traces
 from .distillation import DrafterRecipe
-from .files import DRAFTER_CONFIG, DRAFTER_WEIGHTS, Target, load_drafter
+from .files import DRAFTER_CONFIG, DRAFTER_WEIGHTS, Target, is_for, load_drafter
 from .network import Drafter, standardized
 from .session import TappedSession
 
@@ -41,7 +41,7 @@ class Start:
 
     def __init__(self, folder: Path, target: Target, model_at: Source | None, load: Callable[[Source], Target]) -> None:
         stored = read_json(folder / DRAFTER_CONFIG)
-        self.same_model = stored["target"]["fingerprint"] == target.fingerprint
+        self.same_model = is_for(stored["target"], target)
         device = target.network.embedding.device
         name = stored["target"]["name"]
         if not (self.same_model or model_at or "/" in name):

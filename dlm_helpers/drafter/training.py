@@ -5,20 +5,21 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..common.devices import hardware, training_dtype
-from ..common.files import locked
+from ..common.files import locked, read_json
 from ..training.data import generator_for
-from ..training.folders import DRAFTER_RUN, clear_run, require_own_folder
+from ..training.folders import DRAFTER_RUN, require_own_folder
 from ..training.loop import Trainer
 from ..training.optimizer import Optimizer
-from ..training.state import RESUME, Budget, RunState
+from ..training.state import RESUME, Budget, Progress, RunState, read_run, require_same_run
 from .data import Traces, stacked
 from .distillation import DistillationData, DrafterRecipe, Examples
-from .files import Target, save_drafter
+from .files import DRAFTER_CONFIG, Target, save_drafter
 from .lookup import Speller
 from .loss import drafter_loss
 from .network import Drafter, DrafterConfig
@@ -66,6 +67,25 @@ def new_drafter(data: DistillationData, rows: Sequence[Traces], speller: Speller
     return drafter.to(network.embedding.device).borrow(network.embedding, network.output_weight)
 
 
+def identity_of(data: DistillationData, start: Start | None) -> dict[str, Any]:
+    return asdict(data.recipe) | data.identity | {"the start's hash": start and start.hash}
+
+
+def budget_of(recipe: DrafterRecipe) -> Budget:
+    return Budget(recipe.steps, recipe.minutes and recipe.minutes * (1 - LOADING_SHARE))
+
+
+def is_finished(folder: Path, identity: dict[str, Any], budget: Budget) -> bool:
+    """Return whether `folder` has this run's drafter, so that its data need not be made again."""
+    if not all((folder / name).exists() for name in (RESUME, *DRAFTER_RUN.files)):
+        return False
+    header = read_run(folder / RESUME, copy=False)[1]
+    require_same_run(header["identity"], identity, folder)
+    progress = Progress(**header["progress"])
+    saved_at = read_json(folder / DRAFTER_CONFIG)["training"].get("steps", progress.steps)
+    return budget.share_spent(progress) == 1 and saved_at == progress.steps
+
+
 class DrafterTrainer(Trainer):
     kind = DRAFTER_RUN
 
@@ -87,9 +107,7 @@ class DrafterTrainer(Trainer):
             start.lend(drafter, self.rows)
         matrices = [weight for weight in drafter.parameters() if weight.ndim == 2]
         optimizer = Optimizer(drafter, matrices, recipe.learning_rate, 0.05, training_dtype(device))
-        identity = asdict(recipe) | data.identity | {"the start's hash": start and start.hash}
-        budget = Budget(recipe.steps, recipe.minutes and recipe.minutes * (1 - LOADING_SHARE))
-        super().__init__("drafter", RunState(identity, drafter, optimizer), budget, device)
+        super().__init__("drafter", RunState(identity_of(data, start), drafter, optimizer), budget_of(recipe), device)
 
     def batches(self, generator: torch.Generator) -> Iterator[tuple[Traces, int]]:
         """Yield a step's rows, with the number of blocks to denoise in each. Short and long rows go apart."""
@@ -143,13 +161,16 @@ def run_drafter_recipe(
     data = DistillationData(target, examples, recipe, folder / DATA_FOLDER)
     with locked(folder):
         if overwrite:
-            clear_run(folder, DRAFTER_RUN)
             data.clear()
+        elif is_finished(folder, identity_of(data, start), budget_of(recipe)):
+            return
         trainer = DrafterTrainer(target, data, start, show_progress)
-        if recipe.minutes and not (folder / RESUME).exists():
+        if recipe.minutes and (overwrite or not (folder / RESUME).exists()):
             spent = trainer.state.progress.seconds = trainer.seconds_before + time.perf_counter() - began
             if trainer.share_done == 1:
                 raise ValueError(
                     f"minutes={recipe.minutes} is too few: loading the model and the data took {spent:.0f} seconds"
                 )
-        trainer.run(folder, show_progress)
+        trainer.run(folder, show_progress, overwrite)
+        del trainer  # it maps the files
+        data.clear()  # they hold every prompt

@@ -19,6 +19,7 @@ from ..pretrained.encoder import Encoder, EncoderConfig
 from ..pretrained.published import with_mask
 from ..pretrained.template import ChatTemplate
 from ..pretrained.tokenizer import PublishedTokenizer, SpecialIds
+from ..records.task import task
 from ..text.tokenizer import Tokenizer
 from ..transformer.adapters import adapter_shapes, merge
 from ..transformer.backbone import Transformer
@@ -31,11 +32,14 @@ NetworkConfig = TransformerConfig | EncoderConfig
 FORMAT = 1
 OPTIONAL_KEYS = {"untied", "qkv_bias", "shifted", "rope_stretch", "pretrained", "positions", "accumulate"}
 OPTIONAL_KEYS |= {"lora", "start", "ar_steps", "config", "qk_norm", "head_dim", "keep", "sequential", "in_order"}
-OPTIONAL_KEYS |= {"pointer"}
+OPTIONAL_KEYS |= {"pointer", "tool_source"}
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"
 NGRAMS = "ngrams.safetensors"
+RESUME = "resume.safetensors"
+NO_PROMPTS = torch.empty(0, dtype=torch.long)
+PROMPTS = "prompts"  # among a run's private tensors. The others are its n-grams
 
 
 def blank_network(config: NetworkConfig) -> Transformer | Encoder:
@@ -51,6 +55,7 @@ class Checkpoint:
     recipe: Recipe
     training: dict[str, Any]  # the data's source and hash, the time taken, and the held-out curve
     base: Base | None = None  # with one, `weights` are only the adapters
+    prompts: Tensor = NO_PROMPTS  # the `prompt_key` of all that it, or a run before it, was trained on
 
     @property
     def fingerprint(self) -> str:
@@ -87,6 +92,22 @@ def pack_ngrams(table: NgramTable, vocab_size: int) -> dict[str, Tensor]:
     return {size: torch.tensor(entries, dtype=dtype) for size, entries in rows.items()}
 
 
+def has_public_data(recipe: Recipe) -> bool:
+    """Return whether it trains on this package's own data. An n-gram table spells out the text that it counts."""
+    return type(task(recipe.task)).__module__.startswith("dlm_helpers.") if recipe.task else recipe.file is None
+
+
+def private_tensors(folder: Path) -> dict[str, Tensor]:
+    """Return what a run knows of its data. A model that was shared, without its resume file, has nothing."""
+    try:
+        tensors, _ = read_tensors(folder / RESUME, copy=False)
+    except (OSError, ValueError):  # the model is whole without it
+        return {}
+    return {
+        name.removeprefix("private/"): each.clone() for name, each in tensors.items() if name.startswith("private/")
+    }
+
+
 def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     """Replace each file atomically, the configuration last. A run's shapes never change, so any mix of saves loads."""
     weights = {name: tensor.to("cpu", torch.float16, copy=True) for name, tensor in checkpoint.weights.items()}
@@ -103,9 +124,9 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
         config["base"] = asdict(checkpoint.base)
     else:
         write_atomically(folder / TOKENIZER, checkpoint.tokenizer.to_json().encode())
-    write_atomically(
-        folder / NGRAMS, safetensors.torch.save(pack_ngrams(checkpoint.ngrams, checkpoint.config.vocab_size))
-    )
+    if has_public_data(checkpoint.recipe):
+        ngrams = pack_ngrams(checkpoint.ngrams, checkpoint.config.vocab_size)
+        write_atomically(folder / NGRAMS, safetensors.torch.save(ngrams))
     write_atomically(folder / WEIGHTS, safetensors.torch.save(weights))
     write_atomically(folder / CONFIG, json.dumps(config, indent=1).encode() + b"\n")
 
@@ -199,5 +220,10 @@ def load_checkpoint(folder: Path, base_at: str | os.PathLike[str] | None = None)
         tokenizer: Tokenizer = PublishedTokenizer(base.tokenizer_json(), config.ids, config.template)
     else:
         tokenizer = read_tokenizer(folder / TOKENIZER, config)
-    ngrams = {tuple(row[:-1]): row[-1] for rows in read_tensors(folder / NGRAMS)[0].values() for row in rows.tolist()}
-    return Checkpoint(config.network, weights, tokenizer, ngrams, config.recipe, config.training, base)
+    private = private_tensors(folder)
+    prompts = private.pop(PROMPTS, NO_PROMPTS)
+    packed = (
+        read_tensors(folder / NGRAMS)[0] if has_public_data(config.recipe) or (folder / NGRAMS).exists() else private
+    )
+    ngrams = {tuple(row[:-1]): row[-1] for rows in packed.values() for row in rows.tolist()}
+    return Checkpoint(config.network, weights, tokenizer, ngrams, config.recipe, config.training, base, prompts)

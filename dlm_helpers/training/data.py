@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -36,11 +37,30 @@ def batches_of(rows: Rows, tokenizer: Tokenizer) -> list[Batch]:
     return [padded_batch(rows[at : at + count], tokenizer) for at in range(0, len(rows), count)]
 
 
+def row_lengths(batch: Batch) -> list[int]:
+    """Return each row's length up to its last scored token."""
+    return (batch.x0.shape[1] - batch.scored.flip(1).int().argmax(1)).tolist()
+
+
+def is_mostly_padding(batch: Batch) -> bool:
+    return 2 * sum(row_lengths(batch)) < batch.x0.numel()
+
+
 def in_pieces(batch: Batch, extra: int = 0) -> list[Batch]:
-    """Its rows in groups that fit a laptop's memory under a published model, if each gets `extra` noisy tokens."""
-    rows = max(1, TOKENS_AT_ONCE // (batch.x0.shape[1] + extra))
-    groups = zip(batch.x0.split(rows), batch.scored.split(rows), strict=True)
-    return [replace(batch, x0=x0, scored=scored) for x0, scored in groups]
+    """Split a batch into runs of rows that keep to a budget of tokens, if each row gets `extra` noisy ones."""
+    lengths = row_lengths(batch)
+    starts = [0]
+    for end in range(1, len(lengths)):
+        own = lengths[starts[-1] : end + 1]
+        if len(own) * (max(own) + extra) > TOKENS_AT_ONCE:
+            starts.append(end)
+    if len(starts) == 1:
+        return [batch]
+    pieces = []
+    for start, end in pairwise([*starts, len(lengths)]):
+        part = slice(start, end), slice(-(-max(lengths[start:end]) // 4) * 4)
+        pieces.append(replace(batch, x0=batch.x0[part], scored=batch.scored[part]))
+    return pieces
 
 
 def windows(tokens: list[int], tokenizer: Tokenizer, context: int) -> Rows:

@@ -1,6 +1,8 @@
 """The one training loop, for models and drafters."""
 
 import math
+import os
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,12 +14,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..common.devices import has_fast_bf16
-from .folders import RunKind
+from ..common.files import scratch_folder
+from .folders import RunKind, clear_run
 from .optimizer import rate_share
 from .ranks import ALONE, Ranks
-from .state import Budget, RunState
+from .state import RESUME, Budget, RunState
 
 EVALUATIONS = 10
+OUTLOOK_STEP = 5
 BAR = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}"
 SECONDS_BETWEEN_SAVES = 30
 
@@ -75,6 +79,11 @@ class Trainer(ABC):
         return False
 
     @property
+    def can_be_saved(self) -> bool:
+        """Return whether `save` has anything to write yet."""
+        return True
+
+    @property
     def share_done(self) -> float:
         return self.budget.share_spent(self.state.progress)
 
@@ -99,16 +108,30 @@ class Trainer(ABC):
         loss = self.find_gradient()
         return descend(self.state, loss, self.share_done)
 
-    def resume(self, folder: Path) -> None:
-        if self.ranks.leads:
+    def outlook(self) -> str:
+        """Return what a user should know early in the run, if anything."""
+        return ""
+
+    def resume(self, folder: Path, overwrite: bool = False) -> None:
+        if self.ranks.leads and not overwrite:
             self.state.resume(folder, self.kind.files)
         if self.ranks.count > 1:
             self.state.restore(*self.ranks.leaders(self.state.snapshot()), folder)
 
+    def replace_run(self, folder: Path) -> None:
+        """Save this run beside the one in `folder`, and only then put it in that one's place."""
+        with scratch_folder(folder / "run") as scratch:
+            self.state.save(scratch)
+            self.save(scratch)
+            clear_run(folder, self.kind)
+            for name in (RESUME, *reversed(self.kind.files)):
+                if (scratch / name).exists():
+                    os.replace(scratch / name, folder / name)
+
     @torch.enable_grad()
-    def run(self, folder: Path, show_progress: bool) -> None:
-        """Continuing the same run, if it is in `folder`."""
-        self.resume(folder)
+    def run(self, folder: Path, show_progress: bool, overwrite: bool = False) -> None:
+        """Train, continuing the same run if it is in `folder`. To `overwrite` is to replace that at the first save."""
+        self.resume(folder, overwrite)
         progress = self.state.progress
         if not progress.steps:
             self.evaluate_if_worthwhile()
@@ -125,9 +148,14 @@ class Trainer(ABC):
                 new_tenth = int(self.share_done * EVALUATIONS) > int(done * EVALUATIONS)
                 done = self.share_done
                 evaluated = new_tenth and self.evaluate_if_worthwhile()
+                if show_progress and progress.steps == OUTLOOK_STEP and (outlook := self.outlook()):
+                    bar.write(outlook, file=sys.stderr)
 
                 due = done == 1 or progress.seconds - last_save > pause or (evaluated and not self.large)
-                if due and self.ranks.leads:
+                if due and self.ranks.leads and overwrite and self.can_be_saved:
+                    self.replace_run(folder)
+                    overwrite = False
+                elif due and self.ranks.leads and not overwrite:
                     self.state.save(folder)
                     last_save = progress.seconds
                     if done < 1 and (evaluated or self.large):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..common.devices import training_dtype
 from ..common.shipped import find_checkpoint
@@ -12,7 +13,7 @@ from ..pretrained.published import Published, load_published, with_mask
 from ..text import Tokenizer
 from ..transformer import Transformer, TransformerConfig
 from ..transformer.adapters import Adapted
-from .checkpoint import Checkpoint, load_checkpoint, total_positions
+from .checkpoint import NO_PROMPTS, Checkpoint, load_checkpoint, total_positions
 from .recipe import SIZES, Recipe
 
 
@@ -25,6 +26,8 @@ class Origin:
     fingerprint: str
     base: Base | None = None  # under adapters
     positions: int = 0  # the compute that our own runs have spent on them
+    prompts: Tensor = NO_PROMPTS  # that those runs were trained on
+    whole_fingerprint: str | None = None  # where `fingerprint` covers only some of the weights
 
 
 def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer:
@@ -64,8 +67,10 @@ def unfrozen(network: Any, recipe: Recipe, device: torch.device) -> Any:
 def published_origin(recipe: Recipe, source: str, device: torch.device) -> Origin:
     published = load_published(source, device, torch.float32)
     if not recipe.lora:
+        whole = whole_fingerprint(published.network)
         published = converted(published, recipe)
-        return Origin(unfrozen(published.network, recipe, device), published.tokenizer, published.fingerprint)
+        network = unfrozen(published.network, recipe, device)
+        return Origin(network, published.tokenizer, published.fingerprint, whole_fingerprint=whole)
     base = Base.of(source, published)
     published = converted(published, recipe)
     return Origin(with_adapters(published, recipe, recipe.lora, device), published.tokenizer, base.fingerprint, base)
@@ -81,7 +86,8 @@ def own_origin(recipe: Recipe, stored: Checkpoint, device: torch.device) -> Orig
             if not isinstance(network, Transformer):
                 raise ValueError(f"{recipe.start} has only full attention, so its objective must be 'mdlm'")
             network.config = replace(network.config, shifted=recipe.full_attention)
-    return Origin(network, stored.tokenizer, whole_fingerprint(network), stored.base, total_positions(stored.training))
+    history = total_positions(stored.training), stored.prompts
+    return Origin(network, stored.tokenizer, whole_fingerprint(network), stored.base, *history)
 
 
 def origin_of(recipe: Recipe, device: torch.device) -> Origin | None:

@@ -57,6 +57,8 @@ def draw_share_of_budget(seed: int, number: int) -> float:
 class TaskData:
     """Fresh examples at every step, scored on the answer alone."""
 
+    keys: Sequence[int] | np.ndarray = ()
+
     def __init__(self, recipe: Recipe, name: str, given: Tokenizer | None = None) -> None:
         self.recipe = recipe
         self.task = task(name)
@@ -124,6 +126,8 @@ class TaskData:
 
 class PairData:
     """A fixed set of pairs, drawn from their cache. One that does not fit the context is left out, never cut."""
+
+    keys: Sequence[int] | np.ndarray = ()
 
     def __init__(
         self, recipe: Recipe, cache: TokenCache, description: dict[str, Any], read: Callable[[], list[Example]] = list

@@ -2,6 +2,7 @@
 
 import sys
 
+from ..common.terminal import harmless
 from ..records.cache import TokenCache
 from ..records.source import Data
 from ..records.splits import SplitData
@@ -45,5 +46,5 @@ def preview(divided: SplitData, cache: TokenCache, name: str, pairs: PairData | 
 def show_once(data: Data, text: str) -> None:
     """A twin reads the same data again."""
     if text not in data._shown:
-        print(text, file=sys.stderr)
+        print(harmless(text), file=sys.stderr)
         data._shown.add(text)

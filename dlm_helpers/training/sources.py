@@ -1,5 +1,6 @@
 """From a recipe's data to batches. A batch depends only on the seed and its number, so a run resumes exactly."""
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -28,6 +29,7 @@ class TrainingData(Protocol):
     tokenizer: Tokenizer
     description: dict[str, Any]  # the source and its hash
     validation: list[Batch]
+    keys: Sequence[int] | np.ndarray  # the `prompt_key` of a user's training examples
 
     def batch(self, number: int) -> Batch: ...
 
@@ -37,6 +39,8 @@ class TrainingData(Protocol):
 
 class TextData:
     """Random windows of a corpus, with the end token between documents."""
+
+    keys: Sequence[int] | np.ndarray = ()
 
     def __init__(
         self, recipe: Recipe, tokenizer: Tokenizer, tokens: np.ndarray, held_out: list[Any], description: dict[str, Any]
@@ -98,16 +102,19 @@ def cached_data(
     if given:
         given = given.for_pairs() if divided.pairs else given.for_text()
     cache = token_cache(divided, recipe.vocab_size, given, show_progress)
-    description = {"source": name, "sha256": divided.sha256, "left_out": dict(+divided.left_out)}
+    description: dict[str, Any] = {"source": name, "sha256": divided.sha256, "left_out": dict(+divided.left_out)}
     description["columns"] = {part: str(column) for part, column in divided.data._columns.items()}
     description["named_columns"] = dict(divided.data._named)
     description["own_splits"] = sorted(divided.own_splits)
+    description |= {"reader": divided.data._reader, "has_history": divided.has_history}
     pairs = PairData(recipe, cache, description, partial(training_examples, recipe, divided)) if divided.pairs else None
     if show_progress:
         show_once(divided.data, preview(divided, cache, name, pairs))
-    return pairs or TextData(
+    data: TrainingData = pairs or TextData(
         recipe, cache.tokenizer, cache.tokens("train"), [cache.tokens("validation")[:-1]], description
     )
+    data.keys = cache.training_keys
+    return data
 
 
 def training_data(

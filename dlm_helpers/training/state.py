@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..common.files import read_tensors, write_tensors
-from .checkpoint import FORMAT, newer_format
+from .checkpoint import FORMAT, RESUME, newer_format
 from .optimizer import Optimizer
 
-RESUME = "resume.safetensors"
 ADVICE = "Choose another folder, or replace it with overwrite=True (--overwrite)."
 
 
@@ -73,9 +72,11 @@ class RunState:
     optimizer: Optimizer
     progress: Progress = field(default_factory=Progress)
     best: dict[str, Tensor] = field(default_factory=dict)  # the weights at the lowest point of the held-out curve
+    private: dict[str, Tensor] = field(default_factory=dict)  # what would show the data, so no other file holds it
 
     def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         groups = {"network": self.network.state_dict(), "optimizer": self.optimizer.state_dict(), "best": self.best}
+        groups["private"] = self.private
         tensors = {f"{group}/{name}": tensor.cpu() for group, named in groups.items() for name, tensor in named.items()}
         return tensors, {"format": FORMAT, "identity": self.identity, "progress": asdict(self.progress)}
 
@@ -93,7 +94,7 @@ class RunState:
 
     def restore(self, tensors: dict[str, Tensor], header: dict[str, Any], folder: Path) -> None:
         require_same_run(header["identity"], self.identity, folder)
-        groups: dict[str, dict[str, Tensor]] = {"network": {}, "optimizer": {}, "best": {}}
+        groups: dict[str, dict[str, Tensor]] = {"network": {}, "optimizer": {}, "best": {}, "private": {}}
         for label, tensor in tensors.items():
             group, name = label.split("/")
             groups[group][name] = tensor

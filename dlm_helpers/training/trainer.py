@@ -23,9 +23,9 @@ from ..diffusion.objectives import ar_loss
 from ..pretrained.encoder import Encoder
 from ..records.source import Data
 from ..text.tokenizer import Tokenizer, as_tokenizer
-from .checkpoint import Checkpoint, save_checkpoint
-from .data import generator_for, in_pieces
-from .folders import MODEL_RUN, clear_run, require_own_folder
+from .checkpoint import NO_PROMPTS, PROMPTS, Checkpoint, has_public_data, pack_ngrams, save_checkpoint
+from .data import generator_for, in_pieces, is_mostly_padding
+from .folders import MODEL_RUN, require_own_folder
 from .loop import Trainer
 from .networks import origin_of, random_network
 from .optimizer import Optimizer
@@ -96,6 +96,7 @@ class ModelTrainer(Trainer):
             "file": None,
             "the data's hash": self.data.description["sha256"],
             "the starting weights' fingerprint": origin.fingerprint if origin else None,
+            "the fingerprint of all those weights": origin.whole_fingerprint if origin else None,
             "your tokenizer's hash": tokenizer and hashlib.sha256(tokenizer.to_json().encode()).hexdigest()[:16],
             "reader": data._reader if data else None,
         }
@@ -104,6 +105,10 @@ class ModelTrainer(Trainer):
         super().__init__(recipe.objective, state, budget, device, recipe.accumulate, Ranks.here())
         tuned_on_text = recipe.pretrained and not isinstance(self.data, PairData)
         self.ngrams = count_ngrams(self.data.sample_output()) if recipe.causal and not tuned_on_text else {}
+        own_prompts = torch.tensor(self.data.keys, dtype=torch.long)
+        state.private[PROMPTS] = torch.cat([origin.prompts if origin else NO_PROMPTS, own_prompts]).unique()
+        if not has_public_data(recipe):
+            state.private |= pack_ngrams(self.ngrams, network.config.vocab_size)
 
     def _count_positions(self, network: nn.Module, arguments: tuple[Tensor, ...], keywords: dict[str, Any]) -> None:
         tokens = arguments[0] if arguments else keywords["tokens"]
@@ -126,12 +131,14 @@ class ModelTrainer(Trainer):
         return hooks
 
     def batch_losses(self, number: int) -> Iterator[Tensor]:
-        """Under adapters, long sequences go a few at a time, which bounds the memory."""
+        """Yield the loss of each piece of the batch. A long row goes apart, so that it costs only itself."""
         recipe = self.recipe
         loss_function = self.loss_at(self.state.progress.steps)
         batch = self.data.batch(number).to(self.device)
         noise = generator_for("noise", recipe.seed, number)
-        pieces = in_pieces(batch, recipe.blocks * recipe.block_size) if recipe.lora else [batch]
+        pieces = [batch]
+        if recipe.lora or (isinstance(self.data, PairData) and (recipe.pretrained or is_mostly_padding(batch))):
+            pieces = in_pieces(batch, recipe.blocks * recipe.block_size)
         first = 0
         for piece in pieces:
             hooks = self.hooks(number, slice(first, first + len(piece.x0))) if loss_function is self.loss else {}
@@ -181,6 +188,22 @@ class ModelTrainer(Trainer):
             {"step": progress.steps, "seconds": round(progress.seconds, 1), "bits_per_byte": bits_per_byte}
         )
 
+    @property
+    def can_be_saved(self) -> bool:
+        return bool(self.state.best)
+
+    @property
+    def epochs(self) -> float:
+        """Return how often each pair has been drawn, on average."""
+        assert isinstance(self.data, PairData)
+        return self.state.progress.steps * self.accumulate * self.recipe.batch_size / len(self.data.rows)
+
+    def outlook(self) -> str:
+        if not isinstance(self.data, PairData) or (expected := self.epochs / self.share_done) >= 1:
+            return ""
+        minutes = self.state.progress.seconds / 60 / self.epochs
+        return f"This run will see about {expected:.0%} of the pairs. One epoch would take about {minutes:.0f} minutes."
+
     def checkpoint(self) -> Checkpoint:
         state = self.state
         training: dict[str, Any] = {
@@ -191,6 +214,8 @@ class ModelTrainer(Trainer):
             "earlier_positions": self.earlier_positions,
             **asdict(state.progress),
         }
+        if isinstance(self.data, PairData):
+            training["epochs"] = self.epochs
         config = state.network.config
         return Checkpoint(config, state.best, self.data.tokenizer, self.ngrams, self.recipe, training, self.base)
 
@@ -239,7 +264,5 @@ def run_recipe(
         for layer in trainer.state.network.layers:
             layer.compile(dynamic=True)
     with trainer.ranks.joined(device), locked(folder) if trainer.ranks.leads else nullcontext():
-        if options.overwrite and trainer.ranks.leads:
-            clear_run(folder, MODEL_RUN)
-        trainer.run(folder, show_progress)
+        trainer.run(folder, show_progress, options.overwrite)
     return trainer.checkpoint()

@@ -274,6 +274,7 @@ def test_no_prompt_of_the_public_race_is_trained_on():
 
 def test_the_model_answers_in_int8_as_it_does_for_each_prompt_alone(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(distillation, "CACHE_BYTES", 20_000)  # so that a file takes several batches
+    monkeypatch.setattr(distillation.DistillationData, "clear", lambda self: None)
     dlm.train_drafter(tiny("llama")[0], PROMPTS, out=tmp_path, steps=1, int8=True, **SMALL)
     model = dlm.load(tiny("llama")[0], "cpu", dtype="int8")
     prompts = sorted(PROMPTS, key=lambda prompt: len(model.encode_prompt(prompt)))

@@ -15,7 +15,7 @@ from dlm_helpers.drafter import start
 
 PROMPTS = ["a", "the cat sees", "the river carries a stone over the dog", "under"]
 SMALL = {"answer_tokens": 24, "code_windows": 0, "width": 64, "shortlist": 100, "block_size": 3}
-SMALL |= {"progress": False, "device": "cpu"}
+SMALL |= {"progress": False, "device": "cpu", "chat": True}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -38,7 +38,7 @@ def trained_weights(folder):
 
 
 def chances_of(model):
-    prompt = model.encode_prompt(PROMPTS[2])
+    prompt = model.encode_prompt([{"role": "user", "content": PROMPTS[2]}])
     anchors = list(range(len(prompt), len(prompt) + 6))
     return scored_in_training(model.drafter, model.tokenizer, traces_of(model, prompt, 12), anchors)[:, 0]
 
