@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from ..common.terminal import harmless
+
 
 def markdown_table(rows: Sequence[dict[str, str]]) -> str:
     columns = dict.fromkeys(column for row in rows for column in row)
@@ -57,5 +59,7 @@ def describe_hardware(hardware: dict[str, Any]) -> str:
 def as_text(name: str) -> str:
     """Markdown shows it as it is."""
     return re.sub(
-        f"(?![-+.,' ])[{re.escape(string.punctuation)}]", lambda found: f"\\{found[0]}", " ".join(name.split())
+        f"(?![-+.,' ])[{re.escape(string.punctuation)}]",
+        lambda found: f"\\{found[0]}",
+        harmless(" ".join(name.split())),
     )

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..common.devices import Device, hardware
 from ..common.functions import load_function
+from ..common.hub import is_hub_name
 from ..decoding.base import Ability, Settings
 from ..decoding.checks import require_count, require_flags
 from ..model.batches import MOST_ROWS
@@ -26,10 +28,11 @@ from .lineup import NGRAM, OWN_NGRAM, Chosen, Contestant, line_up, tuned_setting
 from .memory import peak_alone, peak_of_decoder
 from .race import ROUNDS, Entry, race, speed_table
 from .report import Comparison
-from .scores import chrf_of, intervals_of, trivial_scores
-from .verdict import Measured, merit, verdict
+from .scores import chrf_of, intervals_of, last_request, lenient_scores, trivial_scores
+from .verdict import Measured, merit, speed_over, verdict
 
 TIMED_BATCHES = 3
+SHOWN_ANSWERS = 3
 MOST_PROMPTS = 100_000
 
 
@@ -76,6 +79,8 @@ def timed_rows(
         row["by_batch"] = {str(size): rates[label] for size, rates in by_batch.items()}
         row["empty"] = sum(not out.tokens for out in outputs[label])
         row["seconds"] = [out.seconds for out in outputs[label]]
+    for row in rows.values() if wrote else ():
+        row["speedup"] = speed_over(row, rows[baseline])
     return rows, outputs
 
 
@@ -96,6 +101,22 @@ def predictions_of(label: str, outputs: Sequence[Generation], exam: Exam) -> lis
     ]
 
 
+def untuned_answers(exam: Exam) -> list[str]:
+    """Return the answers of the published chat model that was tuned, if there is one and it can be had."""
+    model = exam.models[0]
+    if not (model.training and is_hub_name(name := model.recipe.pretrained)):
+        return []
+    try:
+        base = load(str(name), model.device, dtype="int8" if model.dtype == torch.int8 else model.dtype)
+    except ConnectionError:
+        return []
+    if not (base.tokenizer.chats and base.recipe.causal):
+        return []
+    return [
+        out.text for out in base.generate([case.prompt for case in exam.cases], model._requests.budget, progress=False)
+    ]
+
+
 def judged(rows: dict[str, Measured], predictions: dict[str, list[dict[str, Any]]], exam: Exam) -> dict[str, Any]:
     """Add the quality of its answers to each row. Returns what the verdict needs besides."""
     if not exam.divided.pairs:
@@ -109,7 +130,14 @@ def judged(rows: dict[str, Measured], predictions: dict[str, list[dict[str, Any]
         measures.append("chrf")
     best = [each["answer"] for each in predictions[max(rows, key=lambda label: merit(rows[label], measures))]]
     baselines = trivial_scores(exam.check, exam.cases, exam.held_out.commonest_answer, best)
+    if untuned := untuned_answers(exam):
+        baselines["the model before tuning"] = lenient_scores(exam.check, exam.cases, untuned)
+    answers = zip(exam.cases[:SHOWN_ANSWERS], best, strict=False)
     return {
+        "answers": [
+            {"prompt": last_request(case.prompt), "expected": case.references[0], "answer": text}
+            for case, text in answers
+        ],
         "measures": measures,
         "baselines": baselines,
         "constant_accuracy": baselines["the commonest answer"]["score"],
@@ -175,6 +203,10 @@ def compare(
 
     if not exam.divided.pairs:  # text is judged by its likelihood, which a drafter alone does not have
         entries = {label: entry for label, entry in entries.items() if not entry.is_drafter_alone}
+    tables = cache(exam.ngrams)
+    for label, entry in entries.items():
+        if entry.name and hasattr(entry.decoder, "table"):
+            entries[label] = entry.with_settings(table=tables(entry.model))
     tuning = [case.prompt for case in exam.tuning]
     quality = exam.tuning_quality if exam.divided.pairs else None
     settings = {label: tuned_settings(entry, tuning, exam.options, quality) for label, entry in entries.items()}
@@ -202,6 +234,8 @@ def compare(
         "left_out": exam.left_out,
         "trained_on_it": list(map(exam.was_training_data, models)),
         "could_have_a_drafter": ours.recipe.causal and not ours.drafter,
+        "epochs": ours.training.get("epochs"),
+        "minutes": ours.training.get("seconds", 0) / 60,
         "from_scratch": not ours.recipe.pretrained,
         "positions": [total_positions(each.training) or None for each in models],
         "twin_is_weaker": theirs is not None and is_weaker(theirs.training, ours.training),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,10 @@ from torch import Tensor
 from ..decoding.checks import require_count
 from ..decoding.rules import Rule, picks_of
 from ..diffusion import ExactModel
+
+KEEPS_STATE = (
+    "this rule keeps state between passes, or has random numbers of its own, so it cannot be scored by enumeration"
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,15 @@ def picks_in_block(rule: Rule, logits: Tensor, masked: Tensor, generator: torch.
     picked = picks_of(rule, logits[block], masked[block], 1 - masked.float().mean(1), generator) & masked[block]
     picked[:, 0] |= ~picked.any(1)
     return torch.zeros_like(masked).index_put_(block, picked) & masked
+
+
+def asked_twice(rule: Rule, logits: Tensor, masked: Tensor, progress: Tensor, generator: torch.Generator) -> Tensor:
+    """Ask a rule twice, with the same random numbers. One that keeps state shows it by answering differently."""
+    with torch.random.fork_rng(devices=[]):
+        first = picks_of(rule, logits, masked, progress, torch.Generator().set_state(generator.get_state()))
+    if not torch.equal(first & masked, (picked := picks_of(rule, logits, masked, progress, generator)) & masked):
+        raise ValueError(KEEPS_STATE)
+    return picked
 
 
 def chance_of_writing(
@@ -49,13 +63,14 @@ def score_rule(rule: Rule, model: ExactModel, draws: int = 16, seed: int = 0) ->
     """Score sampling at temperature 1, in one block. A random rule is averaged over `draws` runs.
 
     The rule must keep no state between calls, since its rows here are distinct drafts, which differ from pass to pass.
-    It must take any random numbers from its generator, or it will be taken for a fixed rule.
+    It must take any random numbers from its generator. A rule that is seen to do otherwise is refused.
     """
     require_count("draws", draws)
     if not isinstance(model, ExactModel):
         raise ValueError(f"expected an exact model, such as a Language or a MarkovChain, not {type(model).__name__}")
     if getattr(rule, "keeps_state", False):
-        raise ValueError("this rule keeps state between passes, so it cannot be scored by enumeration")
+        raise ValueError(KEEPS_STATE)
+    rule = partial(asked_twice, rule)
     language = model.language()
     generator = torch.Generator().manual_seed(seed)
     untouched = torch.cat([generator.get_state(), torch.get_rng_state()])

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ..decoding.base import Settings
+from ..decoding.ngrams import NgramTable, count_ngrams
 from ..model.generation import Generation
 from ..model.model import Model
 from ..records.checks import Case, Check, exact_match, score_of
@@ -14,6 +15,7 @@ from ..records.rows import Pair, cell_text
 from ..records.source import as_data
 from ..records.splits import FEWEST_PAIRS, SplitData, as_trained, report_left_out, task_data
 from ..records.task import SPLITS, Task
+from ..training.sources import cached_data
 from .held_out import NEW_TOKENS, HeldOut, held_out_bits, pair_row, text_rows
 from .intervals import Interval
 from .quality import is_right
@@ -45,7 +47,7 @@ class Exam:
         """The first of the `models` is the one to judge."""
         self.models = models
         self.task = data if isinstance(data, Task) else None
-        self.options: Settings = {}  # of `generate`
+        self.options: Settings = {"unfamiliar": "warn"}  # of `generate`
         if self.task:
             drawn = max(2 * count, 4 * FEWEST_PAIRS)  # some may repeat a prompt
             self.divided = SplitData(task_data(self.task, drawn), models[0].recipe.held_out)
@@ -59,11 +61,12 @@ class Exam:
             raise ValueError(f"check judges answers, but {self.name} is plain text")
         self.check = check or exact_match
 
-        self.held_out = HeldOut.of(self.divided, seed, count)
+        self.held_out = HeldOut.of(self.divided, seed, count, self.trained_keys())
         self.pairs = list(filter(self.fits, self.held_out.pairs))
-        too_long = {"sampled test pairs longer than the context": len(self.held_out.pairs) - len(self.pairs)}
-        report_left_out(self.name, too_long)
-        self.left_out = dict(self.divided.left_out + Counter(too_long))
+        dropped = {"sampled test pairs longer than the context": len(self.held_out.pairs) - len(self.pairs)}
+        dropped["test cases that a model was trained on"] = self.held_out.trained_on
+        report_left_out(self.name, dropped)
+        self.left_out = dict(self.divided.left_out + Counter(dropped))
         self.cases = self.cases_in(self.held_out, count)
         if len(self.cases) < ROUNDS:
             raise ValueError(
@@ -77,6 +80,32 @@ class Exam:
         if not self.divided.pairs:
             budget = min(NEW_TOKENS, models[0].network.config.context // 2)
             self.options = {"temperature": 0.7, "max_new_tokens": budget, "chat": False}
+
+    def trained_keys(self) -> set[int]:
+        """Return the `prompt_key` of all that the models, or runs before them, may have been trained on.
+
+        A run records its own. Without that record, a prompt that the training data repeats is safe only if the model's
+        one run had these very splits, and so left it out.
+        """
+        keys = {key for model in self.models for key in model._parts.prompts.tolist()}
+        safe = (
+            self.was_training_data(each) and not each.training.get("earlier_positions")
+            for each in self.models
+            if each.training
+        )
+        return keys if self.task or all(safe) else keys | self.divided.leaked
+
+    def ngrams(self, model: Model) -> NgramTable:
+        """Return a model's n-grams. One that was shared has none, and gets them from the training split here."""
+        if (
+            model.traits.ngrams
+            or not model.training
+            or self.task
+            or (model.recipe.pretrained and not self.divided.pairs)
+        ):
+            return model.traits.ngrams
+        data = cached_data(model.recipe, model.tokenizer, self.divided, self.name, show_progress=False)
+        return count_ngrams(data.sample_output())
 
     def fits(self, pair: Pair) -> bool:
         return all(sum(map(len, pair_row(model, pair))) <= model.network.config.context for model in self.models)

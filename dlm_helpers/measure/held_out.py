@@ -5,6 +5,7 @@ import lzma
 import math
 import random
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import torch
 
 from ..model import Model
 from ..records.rows import Pair
-from ..records.splits import SplitData
+from ..records.splits import SplitData, prompt_key
 from ..records.task import SPLITS
 from ..training.data import Rows, batches_of, generator_for, windows
 from ..training.pairs import answer_batch
@@ -22,6 +23,7 @@ T = TypeVar("T")
 Turns = tuple[tuple[str, str], ...]
 MOST_PAIRS = 1000
 MOST_PIECES = 64
+PRIMING_PIECES = 360  # with the test text, they fit one block of bzip2
 PIECE = 2048  # characters
 NEW_TOKENS = 96
 
@@ -46,10 +48,12 @@ class HeldOut:
     validation: "HeldOut | None" = None  # the same sample of that split, to tune on
     references: dict[Turns, list[str]] = field(default_factory=dict)  # every answer that a held-out prompt has
     answers_are_labels: bool = False  # whether training has only a few different ones
+    trained_on: int = 0  # how many test cases were left out, because a model was trained on them
+    primer: str = ""  # a sample of the training text
 
     @classmethod
-    def of(cls, data: SplitData, seed: int, count: int = 0) -> "HeldOut":
-        """It holds `count` pairs, if that is more than usual and there are so many."""
+    def of(cls, data: SplitData, seed: int, count: int = 0, trained: Container[int] = ()) -> "HeldOut":
+        """Sample `count` pairs, if that is more than usual. What has a `prompt_key` in `trained` is not held out."""
         rng = random.Random(seed)
         size = max(count, MOST_PAIRS) if data.pairs else MOST_PIECES
         seen = Counter[str]()
@@ -58,6 +62,9 @@ class HeldOut:
         samples: dict[str, list[Any]] = {split: [] for split in SPLITS}
         references: dict[Turns, list[str]] = {}
         for split, item in data:
+            if split != "train" and prompt_key(item) in trained:
+                seen[f"trained {split}"] += 1
+                continue
             parts: list[Any] = [item]
             if not isinstance(item, Pair):
                 parts = [item[0][at : at + PIECE] for at in range(0, len(item[0]), PIECE)]
@@ -70,17 +77,33 @@ class HeldOut:
                 asked.add(key)
             for part in parts:
                 seen[split] += 1
-                if offer(samples[split], part, seen[split], size, rng) and data.pairs and split != "train":
+                if (
+                    offer(
+                        samples[split],
+                        part,
+                        seen[split],
+                        size if data.pairs or split != "train" else PRIMING_PIECES,
+                        rng,
+                    )
+                    and data.pairs
+                    and split != "train"
+                ):
                     references[part.turns] = [part.answer]
 
+        if seen["trained test"] and not samples["test"]:
+            raise ValueError(f"the model was trained on all the test cases of {data.data.name}; give others as test=")
         data.require("test", len(test := samples["test"]))
         rng.shuffle(test)
         if not data.pairs:
-            return cls([], test, validation=cls([], samples["validation"]))
+            validation = cls([], samples["validation"])
+            return cls(
+                [], test, validation=validation, trained_on=seen["trained test"], primer="".join(samples["train"])
+            )
         answers = Counter(pair.answer for pair in samples["train"])
         commonest = max(answers, key=answers.__getitem__, default="")
         are_labels = len(answers) <= answers.total() / 5
-        return cls(test, [], commonest, repeats["test"], cls(samples["validation"], []), references, are_labels)
+        validation = cls(samples["validation"], [])
+        return cls(test, [], commonest, repeats["test"], validation, references, are_labels, seen["trained test"])
 
     def text_prompts(self, model: Model, count: int) -> list[str]:
         """The openings of windows of the text. A short text gives fewer than `count`."""
@@ -91,12 +114,15 @@ class HeldOut:
         return [tokenizer.decode(ids) for ids in random.Random(0).sample(openings, min(count, len(openings)))]
 
     def compressed_bits_per_byte(self) -> float:
-        """The better of two general compressors, which have seen no training text."""
-        raw = "".join(self.texts).encode()
-        return 8 * min(len(compress(raw)) for compress in (bz2.compress, lzma.compress)) / len(raw)
+        """Return what the test text adds to the training text, under the better of two general compressors."""
+        primer, raw = self.primer.encode(), "".join(self.texts).encode()
+        added = (len(compress(primer + raw)) - len(compress(primer)) for compress in (bz2.compress, lzma.compress))
+        return 8 * min(added) / len(raw)
 
 
 def pair_row(model: Model, pair: Pair) -> tuple[list[int], list[int]]:
+    if model.tokenizer.chats:
+        return model.tokenizer.encode_pair(pair.messages)
     return model.encode_prompt(pair.prompt), model.tokenizer.encode_answer(pair.messages)
 
 

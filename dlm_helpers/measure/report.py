@@ -39,6 +39,7 @@ def speed_cells(row: Measured) -> dict[str, str]:
     cells = {"Median, ms": f"{1000 * row['median_seconds']:.1f}", "95th percentile": f"{1000 * row['p95_seconds']:.1f}"}
     if "speedup" in row:
         cells["Speed"] = with_range(row["speedup"], ".2f", "x")
+        cells["Bytes/s"] = f"{row['bytes_per_second']:,.0f}"
         cells["Tokens/pass"] = f"{row['tokens_per_pass']:.1f}"
         cells["Tokens/s, batch 1"] = f"{row['tokens_per_second']:,.0f}"
     cells |= {f"Batch {size}": f"{rate:,.0f}" for size, rate in row["by_batch"].items()}
@@ -51,6 +52,7 @@ def notes_on(results: dict[str, Any]) -> Iterator[str]:
     yield f"{results['prompts']} test prompts from {as_text(results['test_split'])}, {how}{judged}."
     if results["several_references"]:
         yield f"{results['several_references']} of them have several references."
+    yield "Speed is the ratio of bytes a second over all prompts, with its 95% interval."
     yield f"{'Compiled' if results['compiled'] else 'Eager'}, on {describe_hardware(results['hardware'])}."
     if results["left_out"]:
         yield "Left out: " + "; ".join(f"{as_text(reason)}: {n:,}" for reason, n in results["left_out"].items()) + "."
@@ -63,6 +65,10 @@ def notes_on(results: dict[str, Any]) -> Iterator[str]:
         yield "This is not the data that the models were trained with, which may have included these test cases."
     if len(positions := results["positions"]) == 2 and all(positions):
         yield f"The twin had {positions[1] / positions[0]:.2f} times the model's training compute."
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[:width]}..."
 
 
 def as_cell(value: Any) -> Any:
@@ -106,6 +112,11 @@ class Comparison:
         by_speed = [{"Decoder": as_text(label), **speed_cells(row)} for label, row in rows]
         verdict = re.sub(r"[<$*`\[]", r"\\\g<0>", self.verdict)  # it may quote a user's label
         parts = [" ".join(notes_on(results)), markdown_table(by_quality), markdown_table(by_speed)]
+        if answers := results.get("answers"):
+            shown = [
+                {name.capitalize(): as_text(shorten(text, 160)) for name, text in each.items()} for each in answers
+            ]
+            parts.append(markdown_table(shown))
         return "\n\n".join([*parts, f"**Verdict.** {verdict}"])
 
     _repr_markdown_ = __str__

@@ -32,13 +32,8 @@ def last_request(prompt: Any) -> str:
     return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
 
 
-def trivial_scores(
-    check: Check, cases: Sequence[Case], commonest: str, best: Sequence[str]
-) -> dict[str, dict[str, float]]:
-    """What is to be had without understanding a prompt. `best` are the answers of the best decoder.
-
-    A checker may fail on such an answer, as a JSON parser would. That counts as zero.
-    """
+def lenient_scores(check: Check, cases: Sequence[Case], answers: Sequence[str]) -> dict[str, float]:
+    """Return the mean score and chrF. A checker may fail on an answer, as a JSON parser would, which counts as zero."""
 
     def lenient(case: Case, answer: str) -> Score:
         try:
@@ -46,15 +41,19 @@ def trivial_scores(
         except ValueError:
             return 0.0
 
+    return {
+        "score": statistics.fmean(map(lenient, cases, answers)),
+        "chrf": statistics.fmean(map(chrf_of, cases, answers)),
+    }
+
+
+def trivial_scores(
+    check: Check, cases: Sequence[Case], commonest: str, best: Sequence[str]
+) -> dict[str, dict[str, float]]:
+    """Score what is to be had without understanding a prompt. `best` are the answers of the best decoder."""
     answers = {
         "the commonest answer": [commonest for _ in cases],
         "a copy of the prompt": [last_request(case.prompt) for case in cases],
         "its answer to another prompt": [*best[1:], best[0]],
     }
-    return {
-        name: {
-            "score": statistics.fmean(map(lenient, cases, texts)),
-            "chrf": statistics.fmean(map(chrf_of, cases, texts)),
-        }
-        for name, texts in answers.items()
-    }
+    return {name: lenient_scores(check, cases, texts) for name, texts in answers.items()}

@@ -44,6 +44,11 @@ def quality(row: Measured, measures: Sequence[str] = ("accuracy", "score")) -> s
 
 
 def advice(results: dict[str, Any]) -> str:
+    if (epochs := results.get("epochs")) and epochs < 1:
+        minutes = results["minutes"] / epochs
+        return (
+            f"It saw {epochs:.0%} of the pairs, and one epoch would take about {minutes:.0f} minutes: train for longer."
+        )
     if results["from_scratch"]:
         return f'Train for more minutes, or start from a published model, with pretrained="{CHAT_MODEL}" and lora=8.'
     return "Train for more minutes or on more data, or start from a larger published model."
@@ -54,10 +59,13 @@ def not_learned(results: dict[str, Any]) -> str | None:
     rows = results["rows"].values()
     who = "Neither model learned" if TWIN in results["rows"] else "The model has not learned"
     if not results["measures"]:
-        best = min(row["bits_per_byte"][0] for row in rows)
+        best, _, high = min(tuple(row["bits_per_byte"]) for row in rows)
         bar = results["compressed_bits_per_byte"]
-        found = f"{who} this text: the best takes {best:.2f} bits per byte, and a file compressor {bar:.2f}."
-        return f"{found} {advice(results)}" if best >= bar else None
+        found = (
+            f"{who} this text, or not surely: the best takes {best:.2f} bits per byte (up to {high:.2f}), and a file "
+            f"compressor that has seen the training text {bar:.2f}."
+        )
+        return None if high < bar else f"{found} {advice(results)}"
 
     findings = []
     for measure in results["measures"]:

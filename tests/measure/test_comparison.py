@@ -286,7 +286,8 @@ def test_a_model_is_never_tested_on_a_share_of_what_it_trained_on(tmp_path):
 
 def test_a_model_of_the_first_reader_is_tested_on_what_that_held_out(twins):
     _, folder, _, _ = twins
-    del (model := dlm.load(folder, "cpu")).training["data"]["columns"]
+    record = (model := dlm.load(folder, "cpu")).training["data"]
+    del record["columns"], record["reader"]
     report = dlm.compare(model, {"train": ROWS, "test": ROWS[:60]}, **QUICK)
     assert {split_of_text(each["prompt"], 0.1) for each in report.predictions} == {"test"}
 
