@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import time
 
 import matplotlib
 import nbformat
 import pytest
 import torch
+from nbclient.exceptions import DeadKernelError
 from PIL import Image
 
 import dlm_helpers as dlm
@@ -109,3 +111,19 @@ def test_no_committed_output_needs_a_script_and_none_is_an_objects_address(path)
     for data in (output.get("data", {}) for cell in code_cells(path) for output in cell.outputs):
         assert not re.search(r"<(script|style|canvas|object|embed)\b", data.get("text/html", ""))
         assert data.keys() != {"text/plain"} or not re.match(r"<Figure|<.* (object|at 0x)", data["text/plain"])
+
+
+def test_an_edited_run_is_never_replaced_and_a_dead_kernel_stops_only_its_own_notebook(tmp_path, monkeypatch):
+    def execute(notebook, target, parameters):
+        shutil.copyfile(notebook, target)
+        if notebook.name.startswith("00"):
+            raise DeadKernelError("Kernel died")
+
+    monkeypatch.setattr(jupyter, "execute", execute)
+    command = ["run", "00", "01", "--out", str(tmp_path)]
+    assert main(command) == main(command) == 1
+    (second,) = tmp_path.glob("01*.ipynb")
+    second.write_text(
+        edited := second.read_text(encoding="utf-8").replace("import torch", "import mine"), encoding="utf-8"
+    )
+    assert main(command) == 2 and second.read_text(encoding="utf-8") == edited

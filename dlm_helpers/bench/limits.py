@@ -14,9 +14,11 @@ from ..common.processes import call_in_child
 from ..measure.cells import markdown_table
 from ..model.loading import load
 from ..model.training import train
+from ..records.source import Data
 from ..records.task import task
+from ..training.recipes import CHAT_MODEL
 
-SIZES_TRIED = {"prompts": (1_000, 10_000), "rows": (20_000, 200_000)}
+SIZES_TRIED = {"prompts": (1_000, 10_000), "rows": (20_000, 200_000), "uneven": (16, 160), "uneven_rows": (120, 1_200)}
 
 
 def cost_of_prompts(count: int, device: str | None) -> float:
@@ -43,8 +45,36 @@ def cost_of_rows(count: int, device: str | None) -> float:
         return time.perf_counter() - began
 
 
+def cost_of_uneven(count: int, device: str | None) -> float:
+    """Return the seconds for one call of `generate` in int8, in which one prompt is far longer than the others."""
+    model = load(CHAT_MODEL, device, dtype="int8")
+    prompts = ["Say hello. " * 300, *(f"What is {n} and 2?" for n in range(count - 1))]
+    began = time.perf_counter()
+    model.generate(prompts, 8, progress=False)
+    return time.perf_counter() - began
+
+
+def cost_of_uneven_rows(count: int, device: str | None) -> float:
+    """Return the seconds for one epoch of adapters, in eight steps, on short pairs and a far longer one."""
+    pairs = [{"prompt": f"What is {n} and 2?", "answer": str(n + 2)} for n in range(count)]
+    pairs += [{"prompt": "Say hello. " * 600, "answer": "Hello."}]
+    settings: dict[str, Any] = {
+        "pretrained": CHAT_MODEL,
+        "lora": 8,
+        "objective": "ar",
+        "batch_size": count // 8,
+        "steps": 8,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        data = Data(pairs, validation=[{"prompt": "1 and 1?", "answer": "2"}], test=[{"prompt": "2?", "answer": "2"}])
+        return train(data, out=Path(folder, "run"), device=device, progress=False, **settings).training["seconds"]
+
+
+COSTS = {"prompts": cost_of_prompts, "rows": cost_of_rows, "uneven": cost_of_uneven, "uneven_rows": cost_of_uneven_rows}
+
+
 def cost_here(kind: str, count: int, device: str | None) -> dict[str, Any]:
-    seconds = {"prompts": cost_of_prompts, "rows": cost_of_rows}[kind](count, device)
+    seconds = COSTS[kind](count, device)
     return {"kind": kind, "count": count, "seconds": seconds, "peak_megabytes": peak_megabytes()}
 
 
@@ -56,6 +86,8 @@ def bench_limits(device: str | None, sizes: Mapping[str, Sequence[int]] = SIZES_
 
 def describe_limits(report: dict[str, Any]) -> str:
     jobs = {"prompts": "prompts to `generate`", "rows": "rows of CSV, up to the first step"}
+    jobs["uneven"] = "prompts to SmolLM2-135M in int8, one of 900 tokens"
+    jobs["uneven_rows"] = "short pairs and one of 1,800 tokens, for an epoch of adapters"
     return markdown_table(
         [
             {

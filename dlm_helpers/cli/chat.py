@@ -5,18 +5,19 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from ..common.terminal import harmless
 from ..model import Model, load
 from ..text.messages import Message
 from .options import add_command, add_device_flag, expanded
 
-USUAL_BUDGET = 512  # for a model that was not trained on answers of its own
+USUAL_ROOM = 512  # tokens kept for the answer of a model that was not trained on answers of its own
 
 
 def add_commands(commands: Any) -> None:
     chat = add_command(commands, "chat", chat_command, "talk to a model, and watch its passes")
     chat.add_argument("model", metavar="MODEL", help="a shipped name, a folder or a hub name")
     chat.add_argument("--system", metavar="TEXT", help="a system message")
-    chat.add_argument("--max-new-tokens", type=int, metavar="N", help=f"default: the model's own, or {USUAL_BUDGET}")
+    chat.add_argument("--max-new-tokens", type=int, metavar="N", help="default: the model's own")
     chat.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     chat.add_argument("--decoder", metavar="NAME", help="default: the model's own")
     chat.add_argument("--dtype", help="int8 is the fast path for a published model on a CPU")
@@ -24,8 +25,18 @@ def add_commands(commands: Any) -> None:
     add_device_flag(chat)
 
 
-def holds_conversations(model: Model) -> bool:
-    return not model.task and (model.tokenizer.chats or model.traits.answers)
+def takes_messages(model: Model, system: str | None) -> bool:
+    """Return whether a line is sent as a message. A base model continues it, unless there is a system message."""
+    is_base = getattr(model.tokenizer, "looks_like_base", False) and not system
+    return not model.task and ((model.tokenizer.chats and not is_base) or model.traits.answers)
+
+
+def has_seen_history(model: Model) -> bool:
+    """Return whether it knows what to make of earlier turns. An earlier version recorded only the data's columns."""
+    if not model.traits.answers:
+        return True
+    data = model.training["data"]
+    return bool(data.get("has_history", "columns" not in data or data["columns"].keys() & {"messages", "history"}))
 
 
 def make_room(model: Model, system: list[Message], turns: list[Message], budget: int) -> None:
@@ -42,12 +53,11 @@ def chat_command(args: argparse.Namespace) -> int:
         import readline  # noqa: F401
 
     model = load(args.model, args.device, dtype=args.dtype, drafter=args.drafter)
-    converses = holds_conversations(model)
+    converses = takes_messages(model, args.system)
     if args.system and not converses:
         raise ValueError("this model reads each line by itself, so it takes no --system")
     budget = args.max_new_tokens
-    if budget is None and converses and not model.traits.answers:
-        budget = min(USUAL_BUDGET, model.runner.context // 2)
+    room = budget or model.training.get("data", {}).get("longest_answer") or min(USUAL_ROOM, model.runner.context // 2)
     options = {"temperature": args.temperature, "decoder": args.decoder}
     model.stream("" if not model.task else model.example_prompts(1)[0], budget, **options)  # refuses a bad flag now
 
@@ -68,11 +78,14 @@ def chat_command(args: argparse.Namespace) -> int:
         asked = [*turns, {"role": "user", "content": line}]
         try:
             if converses:
-                make_room(model, system, asked, budget or 1)
-            answer = model.watch(system + asked if converses else line, budget, **options).text
+                make_room(model, system, asked, room)
+            out = model.watch(system + asked if converses else line, budget, **options)
+            answer = out.text
+            if converses and out.finish_reason == "length":
+                print(f"(The answer was cut at {len(out.tokens)} tokens.)", file=sys.stderr)
         except KeyboardInterrupt as interrupt:
             answer = interrupt.text if isinstance(interrupt, Interrupted) else ""
         except ValueError as error:
-            print(f"dlm: {error}", file=sys.stderr)
+            print(harmless(f"dlm: {error}"), file=sys.stderr)
             continue
-        turns = [*asked, {"role": "assistant", "content": answer}]
+        turns = [*asked, {"role": "assistant", "content": answer}] if converses and has_seen_history(model) else []

@@ -1,6 +1,7 @@
 """Executing and opening the notebooks with this environment's own kernel."""
 
 import ast
+import hashlib
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from typing import Any
 
 import nbformat
 import papermill
+from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
 from ..common.files import write_atomically
@@ -89,6 +91,25 @@ def execute(notebook: Path, target: Path, parameters: dict[str, Any]) -> None:
         papermill.execute_notebook(notebook, target, parameters, kernel_name="python3", progress_bar=bar, config=config)
 
 
+def sources_hash(notebook: Any) -> str:
+    return hashlib.sha256(json.dumps([cell.source for cell in notebook.cells]).encode()).hexdigest()
+
+
+def mark_as_run(target: Path) -> None:
+    """Record the hash of an executed notebook's cells, so that a later edit can be seen."""
+    notebook = nbformat.read(target, 4)
+    notebook.metadata.setdefault("papermill", {})["sources"] = sources_hash(notebook)
+    write_atomically(target, nbformat.writes(notebook).encode())
+
+
+def is_untouched_run(target: Path) -> bool:
+    try:
+        notebook = nbformat.read(target, 4)
+    except (ValueError, AttributeError, nbformat.ValidationError):
+        return False
+    return bool(notebook.metadata.get("papermill", {}).get("sources") == sources_hash(notebook))
+
+
 def run_notebooks(notebooks: Sequence[Path], given: dict[str, str], preset: str | None, out: Path) -> list[Path]:
     """Execute each into `out`, from the caller's folder, and return those that failed. A failed one is kept too."""
     defaults = {notebook: defaults_of(notebook) for notebook in notebooks}
@@ -98,9 +119,10 @@ def run_notebooks(notebooks: Sequence[Path], given: dict[str, str], preset: str 
     if out.resolve() in (NOTEBOOKS, FIGURES, *(notebook.resolve().parent for notebook in notebooks)):
         raise ValueError(f"--out {out} would overwrite the originals; choose another folder, or use --publish")
     for target in (out / notebook.name for notebook in notebooks):
-        if target.exists() and b'"papermill"' not in target.read_bytes():
+        if target.exists() and not is_untouched_run(target):
             raise FileExistsError(
-                f"{target} is not an earlier run's notebook, so it is never replaced; choose another --out"
+                f"{target} is not an earlier run's notebook, or has been edited, so it is never replaced; "
+                "choose another --out"
             )
     plans = {}
     for notebook, names in defaults.items():
@@ -119,6 +141,12 @@ def run_notebooks(notebooks: Sequence[Path], given: dict[str, str], preset: str 
             except papermill.PapermillExecutionError as error:
                 print(f"{target} failed: {error.ename}: {error.evalue}", file=sys.stderr)
                 failed.append(notebook)
+            except DeadKernelError:
+                print(f"{target} failed: its kernel died, perhaps for lack of memory", file=sys.stderr)
+                failed.append(notebook)
+            finally:
+                if target.exists():
+                    mark_as_run(target)
     return failed
 
 

@@ -32,7 +32,6 @@ class Row:
     began: float = field(default_factory=time.perf_counter)
     tokens: list[int] = field(default_factory=list)
     drafts: list[Draft] = field(default_factory=list)
-    sketches: list[Draft] = field(default_factory=list)  # the passes of a drafter of whole answers
     finish_reason: FinishReason | None = None
     cached: int = 0  # the leading positions whose keys and values are final
     suffix: list[int] = field(default_factory=list)  # given text that follows the budget
@@ -49,6 +48,7 @@ class Row:
     prediction: Sequence[int] = field(default=(), repr=False)  # what the answer will mostly repeat
     logprobs: list[float] | None = None  # of `tokens`, if they are wanted
     logits: Tensor | None = field(default=None, repr=False)  # the model's own, for what the latest pass may settle
+    sketches: list[Draft] = field(default_factory=list)  # the passes of a drafter of whole answers
 
     @property
     def room(self) -> int:

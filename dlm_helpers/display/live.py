@@ -1,7 +1,6 @@
 """Drawing each pass as it happens, in a notebook or a terminal. Whatever a model writes stays text."""
 
 import html
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,10 +11,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from ..common.terminal import harmless
 from ..model.replies import Frame
 from .canvas import FAINT, FILLS, INK
 
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
 SHORTEST_FRAME = 0.005  # seconds. Jupyter drops output that comes faster
 SKETCH_FRAME = 0.08  # seconds for which a drafter's pass is shown
 Draw = Callable[[Frame, int], None]  # also given how much of the settled text was there before
@@ -26,11 +25,6 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, text: str) -> None:
         self.text = text
-
-
-def harmless(text: str) -> str:
-    """Control characters are spelled out, so that none reaches a terminal."""
-    return CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
 
 
 def pieces_of(frame: Frame, old: int) -> list[tuple[str, str]]:

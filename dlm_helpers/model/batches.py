@@ -8,6 +8,7 @@ from ..transformer.config import TransformerConfig
 
 MOST_ROWS = 1024
 ALWAYS_WHOLE = 16  # so short a list is meant as one batch
+FREE_PADDING = 512  # tokens, which cost less than another batch would
 MOST_BYTES = {"cpu": 2**30, "mps": 2**30, "cuda": 2**32}  # for a batch's cache and one pass, roughly
 BYTES_A_LOGIT = 24  # sampling holds several copies, in fp64
 
@@ -23,8 +24,22 @@ def row_bytes(network: Any, traits: Traits, decoder: Decoder, length: int) -> in
     return int(length * (cache + activations) + predicted * vocab_size * BYTES_A_LOGIT)
 
 
+def of_like_length(rows: list[Row]) -> list[list[Row]]:
+    """Group the rows so that a group's first pass, which pads all to its longest prompt, is not mostly padding."""
+    lengths = [len(row.prompt) for row in rows]
+    if len(rows) * max(lengths, default=0) <= 2 * sum(lengths) + FREE_PADDING:
+        return [rows]
+    middle = (min(lengths) + max(lengths)) / 2
+    longer = [row for row in rows if len(row.prompt) > middle]
+    return of_like_length(longer) + of_like_length([row for row in rows if len(row.prompt) <= middle])
+
+
 def in_batches(rows: list[Row], network: Any, traits: Traits, decoder: Decoder) -> list[list[Row]]:
-    """A list that fits is one batch, in its order. Otherwise texts of like length go together, to save padding."""
+    """Divide the rows into batches. A list that fits in memory and needs little padding is one batch, in its order."""
+    return [batch for group in of_like_length(rows) for batch in within_memory(group, network, traits, decoder)]
+
+
+def within_memory(rows: list[Row], network: Any, traits: Traits, decoder: Decoder) -> list[list[Row]]:
     if len(rows) <= ALWAYS_WHOLE:
         return [rows]
 

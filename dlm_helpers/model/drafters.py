@@ -69,7 +69,7 @@ def drafter_recipe(parts: Parts, out: Source | None, overwrite: bool, given: dic
 def examples_of_prompts(prompts: Sequence[Prompt], parts: Parts, recipe: DrafterRecipe, chat: bool | None) -> Examples:
     if len(prompts) > recipe.answers:
         raise ValueError(f"there are {len(prompts)} prompts, but answers={recipe.answers}; raise that, or give fewer")
-    requests = Requests(parts.tokenizer, parts.task, False, parts.longest_answer)
+    requests = Requests(parts)
     prepared = (parts.task.prepare(each) if parts.task and isinstance(each, str) else each for each in prompts)
     encoded = [requests.encoded(prompt, chat) for prompt in prepared]
     context = parts.network.config.context

@@ -22,7 +22,9 @@ KEPT = 8
 class Forms:
     """For one tokenizer. The latest few of each kind are kept."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, tuned: bool = False) -> None:
+        """A `tuned` model has learned from pairs, which may have had several calls in an answer."""
+        self.tuned = tuned
         self.tokenizer = tokenizer
         self.think_end = tokenizer.added.get(THINK_END) if THINK in tokenizer.added else None
         self._built = lru_cache(KEPT)(lambda regex: Constraint(*token_automaton(regex, tokenizer), tokenizer.end_id))
@@ -36,10 +38,10 @@ class Forms:
     def call_format(self) -> CallFormat:
         tokenizer = self.tokenizer
         template = getattr(tokenizer, "template", None)
-        if not (template and template.writes_calls):
+        if not (template and template.for_tools.writes_calls):
             return JSON_LINES
         ends = [tokenizer.end_id, *tokenizer.other_ends, *getattr(tokenizer, "closing", ())]
-        return call_format(template, list(map(tokenizer.spelling, ends)))
+        return call_format(template.for_tools, list(map(tokenizer.spelling, ends)))
 
     def automaton(self, regex: str | None, schema: Any) -> Constraint | None:
         if regex is None and schema is None:
@@ -53,7 +55,11 @@ class Forms:
             return [f"answer: /{in_rust_dialect(options.regex) or '()'}/"], "this regex"
         if options.schema is not None:
             return [f"answer: {json_rule(for_writing(as_schema(options.schema)))}"], "this schema"
-        return call_rules(self.engine, self.call_format, options.described_tools, options.choice), "these tools"
+        form = self.call_format
+        learned_several = form is not JSON_LINES or self.tuned
+        if not (learned_several if options.parallel_tool_calls is None else options.parallel_tool_calls):
+            form = form._replace(between=None)
+        return call_rules(self.engine, form, options.described_tools, options.choice), "these tools"
 
     def last_thought_tag(self, prompt: Sequence[int]) -> str | None:
         """A template may open a thought, or write an empty one to turn thinking off."""

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -70,10 +71,19 @@ class Generation:
     @property
     def message(self) -> dict[str, Any]:
         """To append to the conversation."""
+        thought = {"reasoning_content": self.thinking} if self.thinking else {}
         if not self.tool_calls:
-            return {"role": "assistant", "content": self.text}
-        calls = [{"type": "function", "id": f"call{n:05}", "function": call} for n, call in enumerate(self.calls)]
-        return {"role": "assistant", "content": self.prose, "tool_calls": calls}
+            return {"role": "assistant", "content": self.text, **thought}
+        calls = [
+            {"type": "function", "id": id_, "function": call}
+            for id_, call in zip(self.call_ids, self.calls, strict=True)
+        ]
+        return {"role": "assistant", "content": self.prose, **thought, "tool_calls": calls}
+
+    @cached_property
+    def call_ids(self) -> list[str]:
+        """Return a new id for each call. Mistral's template wants nine letters or digits."""
+        return [secrets.token_hex(5)[:9] for _ in self.calls]
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         """In a notebook, play the denoising."""

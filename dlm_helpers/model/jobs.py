@@ -39,7 +39,7 @@ class Jobs:
         self.requests = requests
         self.decoders = decoders
         self.runner = runner
-        self.forms = Forms(requests.tokenizer)
+        self.forms = Forms(requests.tokenizer, requests.replies)
         self.spacing = tuple(requests.task.spacing) if requests.task else ()
 
     def sampler(self, options: Options) -> Sampler:
@@ -97,7 +97,9 @@ class Jobs:
         context = longest_text(self.runner, decoder)
         heal = decoder.keeps_first_tokens and not has_form
         briefing = Briefing(options.described_tools if options.calls_tools else (), options.thinking)
-        rows = self.requests.to_answer(prompts, budget, context, options.effort, options.chat, heal, briefing)
+        rows = self.requests.to_answer(
+            prompts, budget, context, options.effort, options.chat, heal, briefing, options.unfamiliar
+        )
         for row in constrain(rows, decoder, automaton):
             row.repetition_penalty = float(options.repetition_penalty)
             row.logprobs = [] if options.logprobs else None

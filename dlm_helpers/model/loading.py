@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..common.hub import is_hub_name
 from ..common.shipped import CHECKPOINTS, DRAFTED_CHECKPOINTS, DRAFTERS, find_checkpoint
 from ..decoding.checks import require_flags
 from ..drafter.files import DRAFTER_CONFIG, Target, load_drafter, shipped_drafter
+from ..pretrained.base import whole_fingerprint
 from ..pretrained.families import NO_OVERRIDES, Overrides, Pattern
 from ..pretrained.hub import is_published
 from ..pretrained.published import Published, load_published
@@ -19,19 +21,15 @@ from ..training.checkpoint import Checkpoint, load_checkpoint
 from ..training.defaults import recipe_for
 from ..training.recipe import Recipe
 from .model import Model
-from .prompts import warn_caller
 from .runners import Parts
 
 Source = str | os.PathLike[str]
 OBJECTIVE_OF = {"causal": "ar", "block": "block", "full": "mdlm"}  # by a published model's attention
-DLLM_NOTICE = (
-    "the dllm project saves its MDLM and BD3LM models alike, so this one is taken to have full attention. Pass "
-    "attention='full' to confirm that, or attention='block' for a BD3LM"
-)
 
 
 def parts_of(stored: Checkpoint, device: torch.device, dtype: torch.dtype) -> Parts:
-    return Parts(stored.network().to(device, dtype), stored.tokenizer, stored.recipe, stored.training, stored.ngrams)
+    network = stored.network().to(device, dtype)
+    return Parts(network, stored.tokenizer, stored.recipe, stored.training, stored.ngrams, prompts=stored.prompts)
 
 
 def own_parts(folder: Path, device: torch.device, dtype: torch.dtype, base: Source | None) -> Parts:
@@ -64,7 +62,10 @@ def load_parts(
         return own_parts(folder, device, resolve_dtype(dtype, device), base)
     published = load_published(source, device, resolve_dtype(dtype, device), dtype is None, revision, overrides)
     if published.family.by_dllm and not overrides.attention:
-        warn_caller(DLLM_NOTICE, UserWarning)
+        raise ValueError(
+            f"the dllm project saves its MDLM and BD3LM models alike, so say which {published.name} is: give "
+            "attention='full' for an MDLM, or attention='block' for a BD3LM"
+        )
     parts = Parts(published.network, published.tokenizer, recipe_of(published), {})
     return replace(parts, name=published.name, fingerprint=published.fingerprint)
 
@@ -72,14 +73,15 @@ def load_parts(
 def target_of(parts: Parts) -> Target:
     if not parts.recipe.causal:
         raise ValueError(f"{parts.name} is not a causal model, so it cannot verify a drafter's drafts")
-    return Target(parts.name, parts.network, parts.tokenizer, parts.fingerprint)
+    whole = cache(lambda: parts.fingerprint if parts.training else whole_fingerprint(parts.network))
+    return Target(parts.name, parts.network, parts.tokenizer, parts.fingerprint, whole)
 
 
-def usual_drafter(source: Source, parts: Parts) -> Path | None:
+def usual_drafter(source: Source, parts: Parts, target: Target | None) -> Path | None:
     """Return the shipped drafter that this name stands for, or that was trained for these published weights."""
     if isinstance(source, str) and source in DRAFTED_CHECKPOINTS:
         return DRAFTERS / source
-    return shipped_drafter(parts.fingerprint) if parts.recipe.causal and not parts.training else None
+    return shipped_drafter(target) if target and not parts.training else None
 
 
 def load(
@@ -113,8 +115,9 @@ def load(
         if value is not None and not isinstance(value, str | os.PathLike):
             raise ValueError(f"{name} must be a folder, not {value!r}")
     parts = load_parts(source, chosen, None if int8 else dtype, base, revision, overrides)
-    if folder := usual_drafter(source, parts) if drafter is None else Path(drafter).expanduser():
-        parts = replace(parts, drafter=load_drafter(folder, target_of(parts)))
+    target = target_of(parts) if parts.recipe.causal else None
+    if folder := usual_drafter(source, parts, target) if drafter is None else Path(drafter).expanduser():
+        parts = replace(parts, drafter=load_drafter(folder, target or target_of(parts)))
     if base is not None and not parts.recipe.lora:
         raise ValueError(f"base is for a run with adapters, and {source} has none")
     return Model(parts, chosen, compile, int8)

@@ -63,7 +63,7 @@ class Model:
         self.runner = decoders_view(self._runner, parts)  # what `decode` takes
 
         longest_answer = parts.training.get("data", {}).get("longest_answer", 0)
-        self._requests = Requests(self.tokenizer, self.task, recipe.in_place, longest_answer)
+        self._requests = Requests(parts)
         self.traits = traits_of(
             recipe, parts.ngrams, parts.drafter.config if parts.drafter else None, from_pairs=bool(longest_answer)
         )
@@ -153,18 +153,19 @@ class Model:
         """Continue a text, or answer a prompt or messages. A list of prompts goes in batches, and gives a list.
 
         The options are temperature, top_k, top_p, repetition_penalty, seed, stop, logprobs, decoder, effort,
-        sliding_window, prediction, regex, schema, tools, tool_choice, chat and thinking.
+        sliding_window, prediction, regex, schema, tools, tool_choice, chat, thinking, parallel_tool_calls and
+        unfamiliar.
         """
         require_flags(progress=progress)
         prompts, many = as_prompts(prompt)
-        job = self._jobs.start(prompts, max_new_tokens, Options(**options))
+        job = self._jobs.start(prompts, max_new_tokens, Options.of(options))
         self._run(job.decoder, job.rows, job.sampler, progress)
         results = job.results()
         return results if many else results[0]
 
     def stream(self, prompt: Prompt = "", max_new_tokens: int | None = None, **options: Any) -> Iterator[str]:
         """The whole current text after each pass, with ░ for open positions. The last item is `generate`'s text."""
-        job = self._jobs.start([prompt], max_new_tokens, Options(**options))
+        job = self._jobs.start([prompt], max_new_tokens, Options.of(options))
         return (frame.settled + frame.draft for frame in self._frames(job))
 
     def watch(self, prompt: Prompt = "", max_new_tokens: int | None = None, **options: Any) -> Generation:
@@ -172,7 +173,7 @@ class Model:
 
         The passes of a drafter of whole answers are too quick to see. They are replayed slowly, with the clock stopped.
         """
-        job = self._jobs.start([prompt], max_new_tokens, Options(**options))
+        job = self._jobs.start([prompt], max_new_tokens, Options.of(options))
         Model.viewer(self._frames(job, sketches=True))
         return job.replies.finished(job.rows[0])
 

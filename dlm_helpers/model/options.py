@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
@@ -29,15 +30,27 @@ class Options:
     regex: str | None = None
     schema: Any = None  # a JSON Schema or a Pydantic model
     tools: Sequence[Any] | None = None
-    tool_choice: Any = "auto"
+    tool_choice: Any = None  # which means "auto"
+    parallel_tool_calls: bool | None = None  # None allows several if the model has learned to write them
 
     chat: bool | None = None
     thinking: bool | None = None
+    unfamiliar: str = "refuse"  # or "warn", for a prompt outside a synthetic task's language
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> "Options":
+        known = ["max_new_tokens", *(each.name for each in fields(cls))]
+        if unknown := given.keys() - set(known):
+            meant = "".join(f" Did you mean {name}?" for name in get_close_matches(min(unknown), known, 1))
+            raise TypeError(f"generate has no keyword {min(unknown)!r}.{meant} It takes: {', '.join(known)}")
+        return cls(**given)
 
     def __post_init__(self) -> None:
         require_flags(logprobs=self.logprobs, sliding_window=self.sliding_window)
-        if self.thinking is not None:
-            require_flags(thinking=self.thinking)
+        switches = {"thinking": self.thinking, "parallel_tool_calls": self.parallel_tool_calls}
+        require_flags(**{name: value for name, value in switches.items() if value is not None})
+        if self.unfamiliar not in ("refuse", "warn"):
+            raise ValueError(f"unfamiliar must be 'refuse' or 'warn', not {self.unfamiliar!r}")
         if not is_number(self.repetition_penalty) or not 0 < self.repetition_penalty < math.inf:
             raise ValueError(f"repetition_penalty must be a positive number, not {self.repetition_penalty!r}")
         for name in ("regex", "prediction"):
@@ -63,7 +76,7 @@ class Options:
 
     @cached_property
     def choice(self) -> str:
-        return as_choice(self.tool_choice, self.described_tools)
+        return as_choice("auto" if self.tool_choice is None else self.tool_choice, self.described_tools)
 
     @property
     def calls_tools(self) -> bool:

@@ -4,24 +4,22 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
 from ..decoding.checks import require_count, require_flags
 from ..decoding.loop import start_rows
 from ..decoding.record import Row
-from ..records.task import Task
-from ..text import Tokenizer
-from ..text.messages import Message, normalized_messages, text_with_calls
-from ..text.tools import Tool, with_instruction
+from ..pretrained.tokenizer import PublishedTokenizer
+from ..text.messages import Message, normalized_messages, plain, with_results_apart
+from ..text.tools import Tool
 from ..training.grids import BLANK
+from .runners import Parts
 
 TEXT_BUDGET = 128
+CHAT_BUDGET = 2048
 OPEN = "░"  # an open position, in a draft
-BASE_NOTICE = (
-    "this model has a chat template, so a string is sent as a user's message. But it looks like a base model: pass "
-    "chat=False to continue the text, or chat=True to go on as a chat"
-)
 Prompt = str | Sequence[Mapping[str, Any]]
 
 
@@ -56,7 +54,7 @@ def as_prompts(given: Any) -> tuple[Sequence[Any], bool]:
         if len(given.columns) != 1:
             raise ValueError(f"choose the DataFrame's column of prompts, among {list(given.columns)}")
         given = given.iloc[:, 0]
-    given = given.tolist() if hasattr(given, "tolist") else given
+    given = plain(given.tolist() if hasattr(given, "tolist") else given)
     many = isinstance(given, Sequence) and not isinstance(given, str | bytes) and not is_conversation(given)
     return given if many else [given], many
 
@@ -67,6 +65,7 @@ class Reading(NamedTuple):
     tokens: list[int]
     continues_text: bool = False
     first_tokens: Sequence[int] = ()
+    is_chat: bool = False
 
 
 class Briefing(NamedTuple):
@@ -80,22 +79,31 @@ NO_BRIEFING = Briefing()
 
 
 class Requests:
-    def __init__(self, tokenizer: Tokenizer, task: Task | None, in_place: bool, longest_answer: int = 0) -> None:
-        """A model that learned from a user's pairs has a `longest_answer`, in tokens."""
-        self.tokenizer = tokenizer
-        self.task = task
-        self.in_place = in_place
-        self.replies = bool(task or longest_answer)
-        self.budget = task.max_new_tokens if task else longest_answer or TEXT_BUDGET
+    """Turns one model's prompts into rows."""
 
-    def _prepared(self, prompt: str, effort: str | None) -> str:
+    def __init__(self, parts: Parts) -> None:
+        self.tokenizer = parts.tokenizer
+        self.task = parts.task
+        self.in_place = parts.recipe.in_place
+        self.replies = bool(parts.longest_answer)
+        self.learned_tools = "tools" in parts.training.get("data", {}).get("columns", ())
+        self.budget = parts.longest_answer or TEXT_BUDGET
+        # Under full attention, every pass reads the whole budget, however short the answer is.
+        self.chat_budget = self.budget if self.replies or parts.recipe.full_attention else CHAT_BUDGET
+
+    def _prepared(self, prompt: str, effort: str | None, unfamiliar: str) -> str:
         require_text("a prompt", prompt)
         if self.task is None:
             return prompt
         if reason := self.task.unfamiliar(prompt):
+            outside = "this prompt is outside the language that the model learned"
+            if self.task.closed_language and unfamiliar == "refuse":
+                raise ValueError(
+                    f"{outside}: {reason}. This one works: {self.task.example_prompts(1, 0)[0]!r}. "
+                    "model.example_prompts() gives more, and unfamiliar='warn' answers anyway"
+                )
             warn_caller(
-                f"this prompt is outside the language that the model learned, so the answer may be wrong: {reason}. "
-                "See model.example_prompts().",
+                f"{outside}, so the answer may be wrong: {reason}. See model.example_prompts().",
                 UnfamiliarPromptWarning,
             )
         return self.task.prepare(prompt, effort or "high")
@@ -107,29 +115,29 @@ class Requests:
         return Reading(encode(text), True)
 
     def _conversation(self, given: Sequence[Mapping[str, Any]], heal: bool, briefing: Briefing) -> Reading:
-        """A last message from the assistant is continued."""
-        tokenizer = self.tokenizer
-        messages = normalized_messages(given)
-        if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-            if len(messages) == 1:
-                raise ValueError("a conversation needs a message before the assistant's")
-            before = self._answer_after(messages[:-1], briefing)
-            if begun := messages[-1]["content"]:
-                return self.continuing(lambda text: before + tokenizer.encode(text), begun, heal)
-            return Reading(before)
-        return Reading(self._answer_after(messages, briefing))
+        """Read messages. A last one from the assistant is continued."""
+        *before, last = messages = normalized_messages(with_results_apart(given))
+        if last["role"] != "assistant" or "tool_calls" in last:
+            return Reading(self._encoded_chat(messages, briefing), is_chat=True)
+        if not before:
+            raise ValueError("a conversation needs a message before the assistant's")
+        reading = self.continuing(partial(self._encoded_chat, before, briefing), last["content"], heal)
+        return reading._replace(continues_text=bool(last["content"]), is_chat=True)
 
-    def _answer_after(self, messages: list[Message], briefing: Briefing) -> list[int]:
-        """A model that learned from pairs is not told of tools in words that it never saw."""
+    def _encoded_chat(self, messages: list[Message], briefing: Briefing, begun: str = "") -> list[int]:
+        """Encode messages, and any `begun` answer. A tuned model is not told of tools in words that it never saw."""
         tokenizer = self.tokenizer
+        whole = [*messages, {"role": "assistant", "content": begun}]
         if self.replies and not (self.task or tokenizer.chats):
-            return tokenizer.join_turns((each["role"], tokenizer.encode(text_with_calls(each))) for each in messages)
-        template = getattr(tokenizer, "template", None)
-        if briefing.thinking is not None and not (template and "enable_thinking" in template.source):
+            given, answer = tokenizer.encode_pair(whole)
+            return given + answer[:-1]
+        if not (isinstance(tokenizer, PublishedTokenizer) and (template := tokenizer.template)):
+            return tokenizer.encode_chat(messages)  # which says that there is no template
+        if briefing.thinking is not None and "enable_thinking" not in template.source:
             raise ValueError("this model's chat template has no switch for thinking")
-        if briefing.tools and template and not (template.takes_tools or self.replies):
-            messages = with_instruction(messages, briefing.tools)
-        return tokenizer.encode_chat(messages, *briefing)
+        if self.replies and not (self.learned_tools or template.for_tools.takes_tools):
+            briefing = briefing._replace(tools=())
+        return tokenizer.encode_begun(whole, *briefing) if begun else tokenizer.encode_chat(messages, *briefing)
 
     def read(
         self, prompt: Prompt, chat: bool | None = None, heal: bool = True, briefing: Briefing = NO_BRIEFING
@@ -142,10 +150,11 @@ class Requests:
                 raise ValueError("with chat=False, a prompt must be a string, not messages")
             return self._conversation(prompt, heal, briefing)
         require_text("a prompt", prompt)
-        if chat is None and getattr(self.tokenizer, "looks_like_base", False):
-            warn_caller(BASE_NOTICE, UserWarning)
-        if self.tokenizer.chats if chat is None else chat:
-            return Reading(self._answer_after([{"role": "user", "content": str(prompt)}], briefing))
+        if chat is None:  # a base model may come with a template that it never learned
+            chat = self.tokenizer.chats and not getattr(self.tokenizer, "looks_like_base", False)
+            chat = chat or (self.tokenizer.chats and briefing != NO_BRIEFING)
+        if chat:
+            return self._conversation([{"role": "user", "content": str(prompt)}], heal, briefing)
         if briefing.thinking is not None or (briefing.tools and not self.replies):
             raise ValueError("tools and thinking are for a chat, and this prompt is text to continue")
         if self.replies:
@@ -165,8 +174,11 @@ class Requests:
         chat: bool | None = None,
         heal: bool = True,
         briefing: Briefing = NO_BRIEFING,
+        unfamiliar: str = "warn",
     ) -> list[Row]:
-        texts = [prompt if is_conversation(prompt) else self._prepared(prompt, effort) for prompt in prompts]
+        texts = [
+            prompt if is_conversation(prompt) else self._prepared(prompt, effort, unfamiliar) for prompt in prompts
+        ]
         began = time.perf_counter()
         usual = self.budget
         readings = [self.read(text, chat, heal, briefing) for text in texts]
@@ -174,7 +186,8 @@ class Requests:
         if self.in_place and budget is not None:
             require_count("for a grid, max_new_tokens", budget, smallest=usual - 1)
             budget = None
-        budgets = [int(max(1, min(usual, context - len(ids)))) if budget is None else budget for ids in encoded]
+        rooms = (min(self.chat_budget if each.is_chat else usual, context - len(each.tokens)) for each in readings)
+        budgets = [int(max(1, room)) if budget is None else budget for room in rooms]
         rows = start_rows(encoded, budgets, context, self.tokenizer.end_id, self.tokenizer.other_ends)
         for row, reading in zip(rows, readings, strict=True):
             row.began = began
@@ -225,7 +238,7 @@ class Requests:
         """A row for each length of the gap. None may stop early, since text follows."""
         require_text("prefix", prefix)
         require_text("suffix", suffix)
-        before, _, first_tokens = self.continuing(self.tokenizer.encode_prompt, prefix, heal)
+        before, _, first_tokens, _ = self.continuing(self.tokenizer.encode_prompt, prefix, heal)
         after = self.tokenizer.encode(suffix)
         if len(before) + lengths[-1] + len(after) > context:
             raise ValueError(

@@ -45,8 +45,13 @@ class Replies:
         return as_written(self.tokenizer.decode_after(text_before(row), tokens), row)
 
     def holds_stop(self, row: Row, tokens: list[int]) -> bool:
-        text = self.written(row, tokens)
-        return any(stop in text for stop in self.options.stops)
+        """Return whether the answer, after any thought, has a stop string. One may name a special token."""
+        answer = tokens[self.forms.thought_length(row.prompt, tokens) :]
+        texts = (
+            self.written(row, answer),
+            "" if all(map(self.tokenizer.is_text, answer)) else self.tokenizer.show(answer),
+        )
+        return any(stop in text for stop in self.options.stops for text in texts)
 
     def thought_length(self, row: Row, tokens: list[int]) -> int:
         """Only an answer with a form has its thought set apart."""
@@ -54,7 +59,9 @@ class Replies:
 
     def text(self, row: Row) -> str:
         thought = self.thought_length(row, row.tokens)
-        text = before_stop(self.written(row, row.tokens[thought:]), self.options.stops)
+        text = self.written(row, row.tokens[thought:])
+        free = len(self.written(row, row.tokens[thought : self.forms.thought_length(row.prompt, row.tokens)]))
+        text = text[:free] + before_stop(text[free:], self.options.stops)
         if self.task and not self.options.matches:
             text = self.task.tidy(text)
         return text.lstrip("\n") if thought else text

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from ..common.devices import processor_name
 from ..common.hub import require_extra
 from ..decoding.ngrams import NgramTable
@@ -11,6 +13,7 @@ from ..drafter.network import Drafter
 from ..drafter.runner import WithDrafter
 from ..records.task import Task, task
 from ..text.tokenizer import Tokenizer
+from ..training.checkpoint import NO_PROMPTS
 from ..training.grids import GridDenoiser
 from ..training.recipe import Recipe
 from ..transformer.backbone import Transformer
@@ -33,6 +36,7 @@ class Parts:
     drafter: Drafter | None = None
     name: str = ""  # these two say which drafters belong to it
     fingerprint: str = ""
+    prompts: Tensor = NO_PROMPTS  # as `Checkpoint` has them
 
     @property
     def task(self) -> Task | None:

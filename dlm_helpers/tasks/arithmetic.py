@@ -88,6 +88,7 @@ def without_request(prompt: str) -> str:
 
 class Arithmetic(Task):
     name = "arithmetic"
+    closed_language = True
     max_new_tokens = 208
     split_digits = True
     writes_working = True

@@ -132,6 +132,7 @@ def grammar() -> tuple[list[tuple[str, re.Pattern[str]]], list[tuple[Operation, 
 
 class Programs(Task):
     name = "programs"
+    closed_language = True
     max_new_tokens = 144
 
     def draw(self, rng: random.Random, split: str) -> ProgramExample:

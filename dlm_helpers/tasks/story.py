@@ -38,6 +38,7 @@ def sentence_lengths(text: str) -> list[int]:
 
 class Story(Task):
     name = "story"
+    closed_language = True
     max_new_tokens = 256
     sample_size = 2000
     temperature = 0.7

@@ -151,10 +151,26 @@ def known_sentence() -> re.Pattern[str]:
     )
 
 
+def fault_in_opening(policy: str, customer: str) -> str | None:
+    """Say how the first two lines differ from all that `opening` writes: each rule or fact is said once at most."""
+    stock = returns.POLICY | returns.FACTS | {"item": returns.OPENINGS}
+    for name, options in stock.items():
+        wordings = [each for group in options.values() for each in group] if isinstance(options, dict) else options
+        pattern = "|".join(fill(each, limit=r"\d+", days=r"\d+", item=r"\w+") for each in wordings if each)
+        own, other = (policy, customer) if name in returns.POLICY else (customer, policy)
+        may_be_unsaid = "" in wordings or name in ("days", "receipt")
+        if re.search(pattern, other) or len(re.findall(pattern, own)) not in (1, 1 - may_be_unsaid):
+            line = "Policy" if name in returns.POLICY else "Customer"
+            choices = " or ".join(repr(each) for each in wordings if each)
+            return f"its first '{line}:' line needs {'at most ' if may_be_unsaid else ''}one sentence like {choices}"
+    return None
+
+
 class Support(Task):
     """Examples come in pairs: the first two differ in one fact, and so do the next two."""
 
     name = "support"
+    closed_language = True
     max_new_tokens = 128
 
     def _stream(self, rng: random.Random, split: str) -> Iterator[Example]:
@@ -179,6 +195,8 @@ class Support(Task):
             return f"no example has the wording or number in {rest[:60]!r}"
         if not re.match(r"Policy: .*\nCustomer: |My .* steps|List ", prompt):
             return "it must be a 'Policy:' line and then a 'Customer:' line, or a request for steps"
+        if prompt.startswith("Policy:") and (fault := fault_in_opening(*prompt.split("\n")[:2])):
+            return fault
         if prompt.count("\nAgent:") > MOST_PUSHES:
             return f"the agent has already replied more than {MOST_PUSHES} times"
         return None

@@ -75,7 +75,7 @@ def test_ctrl_c_ends_an_answer_and_the_conversation_remembers_it(tiny, monkeypat
     heard = []
     frames_of = dlm.Model._frames
 
-    def interrupted_once(model, job):
+    def interrupted_once(model, job, **_):
         heard.append(model.tokenizer.show(job.rows[0].prompt))
         for frame in frames_of(model, job):
             yield frame

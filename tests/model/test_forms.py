@@ -226,12 +226,13 @@ def test_tools_and_their_results_reach_the_prompt_as_text(chat_model, template):
 def test_a_schema_binds_the_answer_and_not_the_thought(chat_model):
     schema = {"type": "boolean"}
     model = wanting(chat_model(), "<think>\ntrue? no\n</think>\n\nfalse")
-    out = model.generate("a", schema=schema)
+    out = model.generate("a", schema=schema, thinking=True)
+    assert out.message["reasoning_content"] == out.thinking
     assert (out.thinking, out.text, out.parsed) == ("true? no", "false", False)
-    assert all("false".startswith(frame) for frame in model.stream("a", schema=schema))
-    assert model.generate("a", schema=schema, thinking=False).thinking == ""
+    assert all("false".startswith(frame) for frame in model.stream("a", schema=schema, thinking=True))
+    assert model.generate("a", schema=schema, chat=True).thinking == ""
     with pytest.warns(UserWarning, match="cut short"):
-        cut = model.generate("a", 6, schema=schema)
+        cut = model.generate("a", 6, schema=schema, thinking=True)
     assert cut.text == "" and cut.thinking and cut.cut_short
 
     opened = wanting(

@@ -151,7 +151,7 @@ def test_a_task_model_warns_only_outside_its_language(programs):
     with warnings.catch_warnings(action="error"):
         programs.generate(programs.example_prompts(3))
     with pytest.warns(dlm.UnfamiliarPromptWarning, match="example_prompts") as caught:
-        programs.generate("Write a poem.", 8)
+        programs.generate("Write a poem.", 8, unfamiliar="warn")
     assert caught[0].filename == __file__
 
 

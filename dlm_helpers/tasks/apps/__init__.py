@@ -28,6 +28,7 @@ def split_of(family: str, options: Options) -> str:
 
 class Apps(Task):
     name = "apps"
+    closed_language = True
     max_new_tokens = 672
     sample_size = 600
 
