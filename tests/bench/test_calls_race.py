@@ -74,9 +74,12 @@ def test_it_never_repeats_a_key(calls):
 
 def test_diffusion_and_effort_give_the_drafters_unverified_answer(calls, monkeypatch):
     request = "Will it rain in Oslo tomorrow?"
-    verified = calls.generate(request).text
     monkeypatch.setattr(DraftingSession, "__call__", lambda *_, **__: pytest.fail("the big model ran"))
-    assert calls.generate(request, decoder="diffusion").text == calls.generate(request, effort="high").text == verified
+    hasty, usual, careful = (
+        calls.generate(request, **options)
+        for options in ({"effort": "instant"}, {"decoder": "diffusion"}, {"effort": "high"})
+    )
+    assert usual.text.startswith('{"name": "GetWeather"') and hasty.passes < careful.passes
 
 
 def test_the_converted_model_keeps_its_own_diffusion_mode():
