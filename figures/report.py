@@ -15,8 +15,9 @@ from dlm_helpers.bench.parts import describe_part
 from dlm_helpers.bench.races import RACES
 from dlm_helpers.bench.results import machine_name, read_results, stored_results
 from dlm_helpers.bench.rivals import rivals_table
+
+from dlm_helpers.common.printing import describe_hardware, markdown_table, with_range
 from dlm_helpers.common.shipped import CHECKPOINTS, DRAFTERS, FIGURES, ROOT
-from dlm_helpers.measure.cells import describe_hardware, markdown_table, with_range
 from dlm_helpers.measure.lineup import DIFFUSION, LABELS, NGRAM, OVERLAPPED, OWN_AR, SPECULATIVE, TWIN
 from dlm_helpers.training.checkpoint import CONFIG, expected_shapes, read_config, total_positions
 

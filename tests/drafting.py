@@ -5,7 +5,7 @@ import torch
 from dlm_helpers.drafter.data import stacked, trace_batch
 from dlm_helpers.drafter.lookup import Speller
 from dlm_helpers.drafter.loss import predict
-from dlm_helpers.drafter.session import TappedSession
+from dlm_helpers.drafter.runner import TappedSession
 
 
 def traces_of(model, prompt, length):

@@ -15,7 +15,7 @@ from dlm_helpers.decoding import Sampler, as_denoiser, decode, left_to_right
 from dlm_helpers.diffusion import Batch, ar_loss, as_network, block_loss, mdlm_bound, mdlm_loss
 from dlm_helpers.measure import line_up, race
 from dlm_helpers.model.decoders import DECODERS
-from dlm_helpers.records.task import TASKS
+from dlm_helpers.tasks.base import TASKS
 from dlm_helpers.training.objectives import OBJECTIVES
 from dlm_helpers.transformer import Runner, TransformerConfig
 

@@ -2,18 +2,15 @@
 
 import ast
 import importlib
-import json
 import pkgutil
 import re
 import sys
-from pathlib import Path
 
 import pytest
 from helpers import run_python
 
 import dlm_helpers as dlm
-from dlm_helpers._moved import MOVED
-from dlm_helpers.common.shipped import NOTEBOOKS, PACKAGE, ROOT
+from dlm_helpers.common.shipped import PACKAGE, ROOT
 from dlm_helpers.training.objectives import BUILT_IN
 
 SOURCES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
@@ -63,35 +60,13 @@ def test_nothing_tests_an_objectives_name():
     assert found == []
 
 
-def test_every_released_name_is_at_its_old_path():
-    lines = Path(__file__).with_name("released_names.txt").read_text().splitlines()
-    for module, _, names in (line.partition(": ") for line in lines):
-        for name in names.split():
-            assert find(module, name) is not None
-
-
-@pytest.mark.parametrize("old", MOVED)
-def test_an_old_path_has_no_file_and_gives_the_same_objects(old):
-    module = importlib.import_module(f"dlm_helpers.{old}")
-    new = importlib.import_module(f"dlm_helpers.{MOVED[old].split()[-1]}")
-    assert not (PACKAGE / f"{old.replace('.', '/')}.py").exists()
-    assert all(getattr(module, name) is value for name, value in vars(new).items() if not name.startswith("_"))
-
-
-def test_a_moved_module_is_still_an_attribute_and_a_typo_is_not():
-    assert dlm.devices.hardware is find("dlm_helpers.common.devices", "hardware")
-    assert not hasattr(dlm, "device")
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("dlm_helpers.measure.cost")
-
-
 def test_every_name_in_the_reference_can_be_imported():
     assert len(listed_names()) > 150
     for module, name in listed_names():
         find(module, name)
 
 
-def test_the_reference_has_every_name_that_is_exported_or_that_a_notebook_imports():
+def test_the_reference_has_every_name_that_is_exported():
     packages = [
         "dlm_helpers",
         *(each.name for each in pkgutil.iter_modules(dlm.__path__, "dlm_helpers.") if each.ispkg),
@@ -99,14 +74,6 @@ def test_the_reference_has_every_name_that_is_exported_or_that_a_notebook_import
     offered = {
         (package, name) for package in packages for name in getattr(importlib.import_module(package), "__all__", ())
     }
-    sources = [(NOTEBOOKS / "sweep.py").read_text(encoding="utf-8")]
-    for path in NOTEBOOKS.glob("*.ipynb"):
-        sources += [
-            "".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"
-        ]
-    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("dlm_helpers"):
-            offered |= {(node.module, alias.name) for alias in node.names}
     at_the_top = {name for module, name in listed_names() if module == "dlm_helpers"}
     missing = [each for each in offered - listed_names() if not (each[1] in at_the_top and each[0] in packages)]
     assert sorted(missing) == []

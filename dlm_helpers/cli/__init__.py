@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from ..common.terminal import harmless
+from ..common.printing import harmless
 from . import bench, chat, notebooks, train
 
 RESUMABLE = (train.train_command, train.drafter_command)

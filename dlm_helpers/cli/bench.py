@@ -10,7 +10,7 @@ from ..bench.parts import PARTS, describe_part
 from ..bench.results import open_results, result_path, write_results
 from ..common.devices import hardware, resolve_device, resolve_dtype
 from ..common.files import new_run_folder
-from ..measure.cells import describe_hardware
+from ..common.printing import describe_hardware
 from ..measure.comparison import compare
 from ..measure.race import ROUNDS
 from ..measure.report import require_replaceable

@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from ..common.terminal import harmless
+from ..common.printing import harmless
 from ..model import Model, load
 from ..text.messages import Message
 from .options import add_command, add_device_flag, expanded

@@ -27,3 +27,9 @@ def find_checkpoint(source: str | os.PathLike[str]) -> Path:
             "nor a hub name such as 'owner/model'"
         )
     return folder
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("DLM_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dlm_helpers"

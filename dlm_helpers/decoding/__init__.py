@@ -1,15 +1,14 @@
 """Decoders over token ids. This folder needs only torch, and works when copied alone."""
 
-from .adapt import as_denoiser
 from .base import Ability, Decoder
 from .branching import DraftTree, PromptLookup
-from .causal import Autoregressive, NgramDrafting, Overlapped, Speculative
+from .causal import Autoregressive, Drafted, NgramDrafting, Overlapped, Speculative
 from .constraints import Constraint
 from .denoising import Diffusion
-from .drafted import Drafted
 from .editing import Editing, Remasking
 from .leaping import TauLeaping
 from .loop import decode
+from .protocols import as_denoiser
 from .rules import (
     Rule,
     ancestral,
@@ -25,7 +24,7 @@ from .rules import (
     top_probability,
 )
 from .sampling import Sampler
-from .verify import verify_greedy, verify_sampled
+from .speculation import verify_greedy, verify_sampled
 from .window import SlidingWindow
 
 __all__ = [

@@ -1,15 +1,16 @@
 """The denoising loop: decoding by diffusion alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .base import LONGEST_BLOCK, Ability, Decoder, Effort, Settings, Traits
 from .checks import require_count, require_flags, require_share
 from .loop import has_exact_cache, open_rows, require_mask
-from .proposals import Proposal, propose
+from .protocols import Denoiser
 from .readers import (
     Blocks,
     Reader,
@@ -17,6 +18,7 @@ from .readers import (
     aligned_size,
     canvas_reader,
     causal_first_reader,
+    padded,
     reach,
     sliding_reader,
     stale_reader,
@@ -24,6 +26,29 @@ from .readers import (
 from .record import Row
 from .rules import Rule, confidence_threshold, confident_prefix, picks_of
 from .sampling import Sampler
+
+
+class Proposal(NamedTuple):
+    logits: Tensor  # (B, K, V), for a rule to judge by
+    draw: Callable[[], Blocks]  # a token for each mask
+
+
+def propose(logits: Tensor, rows: list[Row], blocks: Blocks, sampler: Sampler, aligned: int | None = None) -> Proposal:
+    """Whichever of the tokens are kept, a constrained row can still be finished."""
+    if not any(row.constraint for row in rows):
+        return Proposal(sampler.without_mask(logits), lambda: sampler.sample(logits).tolist())
+    drawn = [block.copy() for block in blocks]
+    seen = logits.clone()
+    for b, (row, block) in enumerate(zip(rows, blocks, strict=True)):
+        if row.constraint and not row.finish_reason:
+            K = min(len(block), reach(row, aligned))
+            known = block[:K] + row.opening_draft[len(row.tokens) + K : row.budget]  # a grid's later clues count too
+            tokens, seen[b, :K] = row.constraint.complete(
+                logits[b, :K], row.tokens, known, row.room - len(known), sampler
+            )
+            drawn[b][:K] = tokens[:K]
+    return Proposal(seen, lambda: drawn)
+
 
 USUAL_BLOCK = 32
 
@@ -138,3 +163,33 @@ def reveal(
         chosen = {at for at, pick in enumerate(picks) if pick and may[at]} or {[*may, True].index(True)}
         revealed.append([drawn[at] if at in chosen else token for at, token in enumerate(block)])
     return revealed
+
+
+SEAM = 4  # tokens of the suffix, which must follow naturally from the middle
+
+
+def log_chances(model: Denoiser, rows: list[Row], mask_id: int) -> Iterator[Tensor]:
+    """After each pass, the running log p(middle, the suffix's first tokens | the rest) of each finished row.
+
+    It is the chain rule from left to right, so it can be compared between middles of different lengths.
+    """
+    spans = [row.tokens + row.suffix[:SEAM] for row in rows]
+    totals = torch.zeros(len(rows))
+    for at in range(max(map(len, spans))):
+        live = [b for b, span in enumerate(spans) if at < len(span)]
+        texts = [
+            rows[b].prompt + spans[b][:at] + [mask_id] * (len(spans[b]) - at) + rows[b].suffix[SEAM:] for b in live
+        ]
+        logits = model.denoise(padded(texts))[range(len(live)), [len(rows[b].prompt) + at for b in live]]
+        totals[live] += logits.log_softmax(-1)[range(len(live)), [spans[b][at] for b in live]].float().cpu()
+        yield totals
+
+
+@torch.inference_mode()
+def likeliest(model: Denoiser, rows: list[Row], mask_id: int) -> Row:
+    """The best of several fillings of one gap. Its record gains the passes that the others and the choice took."""
+    scores = list(log_chances(model, rows, mask_id))
+    best = rows[int(scores[-1].argmax())]
+    for _ in range(max(row.passes for row in rows) - best.passes + len(scores)):
+        best.advance([])
+    return best

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from .base import Ability, Decoder, Effort, Settings, Traits
 from .checks import require_count, require_flags, require_share
-from .denoising import USUAL_BLOCK, Diffusion, reveal, useful_length
+from .denoising import USUAL_BLOCK, Diffusion, propose, reveal, useful_length
 from .loop import has_exact_cache, open_rows, require_mask
-from .proposals import propose
 from .protocols import Denoiser
 from .readers import canvas_reader
 from .record import Row

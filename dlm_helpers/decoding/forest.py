@@ -5,8 +5,7 @@ from statistics import fmean
 
 import torch
 
-from .copying import Prediction, copy_from_text, spelled
-from .ngrams import NgramDrafter
+from .ngrams import NgramDrafter, Prediction, copy_from_text, spelled
 from .pace import Pace
 from .proposers import DrafterForecasts
 from .protocols import DraftPlan, Grammar

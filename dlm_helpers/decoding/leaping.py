@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .base import Ability, Decoder, Effort, Settings, Traits
 from .checks import require_count
+from .denoising import propose
 from .loop import require_mask
-from .proposals import propose
 from .protocols import Scorer
 from .readers import canvas_of, padded, take
 from .record import Row

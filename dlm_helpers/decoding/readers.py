@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .controls import restrict_first
-from .loop import feed, open_session
+from .loop import feed, open_session, restrict_first
 from .protocols import CachedModel, Denoiser
 from .record import Row
 

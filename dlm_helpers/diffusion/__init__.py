@@ -1,13 +1,10 @@
 """Noise, objectives, likelihoods and exact denoisers. This folder needs only torch and einops, and works alone."""
 
-from .adapt import as_network
-from .batch import Batch
+from .batch import Batch, as_network
 from .blocks import block_attention, block_bound, block_loss
-from .certainty import certainty_forcing
 from .exact import ExactModel, Language, MarkovChain, shuffles
 from .joint import joint_attention, joint_loss
-from .likelihood import ar_nll, mdlm_bound
-from .objectives import add_masks, ar_loss, mdlm_loss
+from .objectives import add_masks, ar_loss, ar_nll, certainty_forcing, mdlm_bound, mdlm_loss
 from .processes import NoiseProcess, absorbing_noise, d3pm_bound, mixed_noise, uniform_noise
 from .schedules import cosine, linear
 from .sedd import ScoreModel, ScoreNoise, score_entropy, sedd_bound, sedd_loss

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .batch import Batch, Network
-from .schedules import Schedule, linear, mask_rate_and_weight, stratified_times
+from .schedules import Schedule, linear, mask_rate_and_weight, stratified_times, times_for_draws
 
 TokenLoss = Callable[[Tensor, Tensor, int], Tensor]  # as `token_losses`, which a denoising loss takes by default
 
@@ -67,3 +67,37 @@ def mdlm_loss(
     xt, masked = add_masks(batch, rate, generator)
     row_losses = masked_losses(network, batch, xt, masked, token_loss).sum(1)
     return (weight.float().to(xt.device) * row_losses).sum() / batch.scored.sum().clamp_min(1)
+
+
+def ar_nll(network: Network, batch: Batch) -> Tensor:
+    """(B,): -log p(scored tokens | given tokens), by the chain rule."""
+    batch = batch.with_first_token_given()
+    logits = network(batch.x0, "causal", select=batch.scored.roll(-1, 1))
+    losses = token_losses(logits, batch.x0[batch.scored], batch.mask_id)
+    return losses.new_zeros(batch.x0.shape).masked_scatter(batch.scored, losses).sum(1)
+
+
+def mdlm_bound(network: Network, batch: Batch, generator: torch.Generator, draws: int = 1) -> Tensor:
+    """(B,): an unbiased estimate of the MDLM bound on -log p(scored tokens | given tokens).
+
+    With t integrated out, the bound on n tokens is  E_k [ n/k * sum of the losses at k random masks ]  for k uniform on
+    1..n. That has the training loss's mean, whatever the schedule, and far less variance.
+    """
+    total = torch.zeros(len(batch.x0), device=batch.x0.device)
+    for t in times_for_draws(len(batch.x0), draws, generator):
+        order = torch.rand(batch.x0.shape, generator=generator)
+        masked, weight = mask_k_of_n(batch.scored, t, order)
+        xt = batch.x0.masked_fill(masked, batch.mask_id)
+        total += weight * masked_losses(network, batch, xt, masked).sum(1)
+    return total / draws
+
+
+def certainty_forcing(
+    logits: Tensor, targets: Tensor, mask_id: int, weight: float = 1.0, temperature: float = 0.5
+) -> Tensor:
+    """(N,): the cross-entropy, plus `weight` times the entropy at `temperature` where the top token is right."""
+    is_mask = torch.arange(logits.shape[-1], device=logits.device) == mask_id
+    log_p = (logits.float() / temperature).masked_fill(is_mask, -1e9).log_softmax(-1)
+    entropy = -(log_p.exp() * log_p).sum(-1)
+    right = log_p.argmax(-1) == targets
+    return token_losses(logits, targets, mask_id) + weight * entropy * right

@@ -3,8 +3,7 @@
 from .animation import Animation, animate, animate_race, filmstrip
 from .output import listing, table
 from .pages import play, screenshot
-from .plots import PALETTE, plot_passes, plot_speeds, use_style
-from .reports import plot_comparison
+from .plots import PALETTE, plot_comparison, plot_passes, plot_speeds, use_style
 
 __all__ = [
     "PALETTE",

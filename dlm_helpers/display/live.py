@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from ..common.terminal import harmless
-from ..model.replies import Frame
+from ..common.printing import harmless
+from ..model.forms import Frame
 from .canvas import FAINT, FILLS, INK
 
 SHORTEST_FRAME = 0.005  # seconds. Jupyter drops output that comes faster

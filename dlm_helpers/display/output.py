@@ -8,7 +8,7 @@ from typing import Any
 
 from IPython.display import HTML, Markdown
 
-from ..measure.cells import describe_row
+from ..measure.race import describe_row
 
 
 def listing(*functions: Callable[..., Any]) -> Markdown:

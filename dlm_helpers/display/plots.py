@@ -1,13 +1,18 @@
 """One palette for the collection, and the plots that several notebooks share."""
 
+import base64
+import io
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import matplotlib.pyplot as plt
 from cycler import cycler
+from IPython.display import display
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from ..measure.report import Comparison
 from ..model.generation import Generation
 
 # From Okabe and Ito's palette for colour-blind readers.
@@ -80,3 +85,39 @@ def plot_passes(outputs: Mapping[str, Generation]) -> Figure:
     for text in figure.legend(loc="outside lower center", ncols=4).get_texts():
         text.set_parse_math(False)
     return figure
+
+
+AXES = {"accuracy": "share of right answers", "score": "mean score", "chrf": "chrF"}
+
+
+def plot_comparison(report: Comparison) -> Figure:
+    """A panel for each measure that the verdict goes by, with the best trivial answer as a dotted line."""
+    results = report.results
+    measures = results["measures"] or ["bits_per_byte"]
+    figure = Figure(figsize=(3.2 + 3.6 * len(measures), 3.2), layout="constrained")
+    for axes, measure in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True):
+        for (label, row), marker in zip(results["rows"].items(), itertools.cycle("osD^vPX"), strict=False):
+            y, lowest, highest = row[measure]
+            x, slowest, quickest = row.get("speedup", (0.0, 0.0, 0.0))
+            spreads = {"xerr": [[x - slowest], [quickest - x]], "yerr": [[y - lowest], [highest - y]]}
+            axes.errorbar(x, y, fmt=marker, color=colour_of(label), elinewidth=0.8, label=label, **spreads)
+        if measure in AXES:
+            trivial = max(each["chrf" if measure == "chrf" else "score"] for each in results["baselines"].values())
+            axes.axhline(trivial, color=PALETTE["neutral"], linestyle=":", label="the best trivial answer")
+        if measure == "accuracy":
+            axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+        axes.set_xlabel("speed over the baseline (median, range)")
+        axes.set_ylabel(f"{AXES.get(measure, 'bits per byte, or its bound')} (95% interval)")
+        axes.set_xlim(left=0)
+    legend = figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize="small")
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def present(report: Comparison) -> None:
+    picture = io.BytesIO()
+    plot_comparison(report).savefig(picture, format="png")
+    display({"text/markdown": str(report), "text/plain": str(report)}, raw=True)
+    encoded = base64.b64encode(picture.getvalue()).decode()
+    display({"image/png": encoded, "text/plain": "A plot of quality against speed"}, raw=True)

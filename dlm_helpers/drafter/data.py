@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..decoding.copying import spelled
 from ..decoding.loop import feed, open_rows, start_rows
+from ..decoding.ngrams import spelled
 from ..text import Tokenizer
 from ..transformer import Transformer
 from .lookup import look_up
-from .session import TappedSession, without_opening
+from .runner import TappedSession, without_opening
 
 LIKELIEST = 4
 SHARPENING = 0.5  # the temperature of the labels, between the model's own distribution and its greedy choice

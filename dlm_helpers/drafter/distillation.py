@@ -24,7 +24,7 @@ from ..training.data import generator_for
 from ..training.state import require_same_run
 from .data import Traces, stacked, trace_batch, trace_reference, trace_text, unstacked
 from .files import Target
-from .session import TappedSession
+from .runner import TappedSession
 
 TRACES_IN_A_FILE = 128
 TRACES_AGAINST_THE_CLOCK = 32  # in a file, when `minutes` may end the work

@@ -15,7 +15,7 @@ from ..common.files import read_json, write_atomically
 from ..common.shipped import DRAFTERS
 from ..text import Tokenizer
 from ..training.checkpoint import from_fields, newer_format, read_weights, shapes_of
-from ..training.folders import DRAFTER_RUN
+from ..training.state import DRAFTER_RUN
 from ..transformer import Transformer
 from .network import Drafter, DrafterConfig
 

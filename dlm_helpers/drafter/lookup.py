@@ -3,7 +3,7 @@
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from ..decoding.copying import Copy, copy_from_text
+from ..decoding.ngrams import Copy, copy_from_text
 from ..text import Tokenizer
 
 LONGEST_MATCH = 8  # tokens. A drafter has an embedding for each length of match

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..transformer.positions import rotation
+from ..transformer.config import rotation
 from .data import Traces, labels_after
 from .lookup import Speller
 from .network import Drafter, Noise

@@ -21,11 +21,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..transformer import TransformerConfig
-from ..transformer.attention import Attention
+from ..transformer.attention import Attention, LayerCache, linear
 from ..transformer.backbone import Layer
-from ..transformer.cache import LayerCache
-from ..transformer.kernels import linear
-from ..transformer.positions import Encoding
+from ..transformer.config import Encoding
 from .lookup import LONGEST_MATCH, MOST_PIECES
 
 POINTER_WIDTH = 64

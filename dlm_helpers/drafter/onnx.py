@@ -9,9 +9,8 @@ from onnx import TensorProto
 from torch import Tensor
 
 from ..transformer.backbone import Layer
-from ..transformer.fast.int8.kernels import signed_weights_saturate, start
-from ..transformer.fast.int8.operators import Graph
-from ..transformer.positions import Rotation
+from ..transformer.config import Rotation
+from ..transformer.fast.int8.operators import Graph, signed_weights_saturate, start
 from .network import POINTER_OFFSET, POINTER_WIDTH, Drafter, Noise
 
 FLOAT, INTEGER = TensorProto.FLOAT, TensorProto.INT64

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..decoding.copying import spelled
+from ..decoding.ngrams import spelled
 from ..decoding.protocols import DraftPlan
 from ..decoding.trees import Path
 from .lookup import MASK, look_up

@@ -17,7 +17,7 @@ from .data import Traces
 from .distillation import DrafterRecipe
 from .files import DRAFTER_CONFIG, DRAFTER_WEIGHTS, Target, is_for, load_drafter
 from .network import Drafter, standardized
-from .session import TappedSession
+from .runner import TappedSession
 
 PAIRED_ROWS = 256  # the texts that both models read
 RIDGE = 0.05  # for each sample, of standardized inputs

@@ -13,10 +13,18 @@ from torch import Tensor
 from ..common.devices import hardware, training_dtype
 from ..common.files import locked, read_json
 from ..training.data import generator_for
-from ..training.folders import DRAFTER_RUN, require_own_folder
 from ..training.loop import Trainer
 from ..training.optimizer import Optimizer
-from ..training.state import RESUME, Budget, Progress, RunState, read_run, require_same_run
+from ..training.state import (
+    DRAFTER_RUN,
+    RESUME,
+    Budget,
+    Progress,
+    RunState,
+    read_run,
+    require_own_folder,
+    require_same_run,
+)
 from .data import Traces, stacked
 from .distillation import DistillationData, DrafterRecipe, Examples
 from .files import DRAFTER_CONFIG, Target, save_drafter

@@ -4,8 +4,7 @@ from .comparison import compare
 from .exact import RuleScore, score_rule
 from .intervals import mean_interval, wilson_interval
 from .lineup import Contestant, line_up
-from .prompts import continuations
-from .quality import accuracy, sample_quality
+from .quality import accuracy, continuations, sample_quality
 from .race import race, speed_table
 from .rows import gather
 

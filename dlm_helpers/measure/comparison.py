@@ -15,20 +15,19 @@ from ..common.functions import load_function
 from ..common.hub import is_hub_name
 from ..decoding.base import Ability, Settings
 from ..decoding.checks import require_count, require_flags
-from ..model.batches import MOST_ROWS
 from ..model.decoders import BUILT_IN_DECODERS
 from ..model.generation import Generation
 from ..model.loading import Source, load, twin_of
 from ..model.model import Model
-from ..records.checks import Check, score_of
+from ..model.runners import MOST_ROWS
+from ..tasks.base import Check, score_of
 from ..training.checkpoint import total_positions
 from ..training.objectives import BUILT_IN
-from .exam import Exam
+from .exam import Exam, chrf_of, intervals_of, last_request, lenient_scores, trivial_scores
 from .lineup import NGRAM, OWN_NGRAM, Chosen, Contestant, line_up, tuned_settings, warm_up_for
 from .memory import peak_alone, peak_of_decoder
 from .race import ROUNDS, Entry, race, speed_table
 from .report import Comparison
-from .scores import chrf_of, intervals_of, last_request, lenient_scores, trivial_scores
 from .verdict import Measured, merit, speed_over, verdict
 
 TIMED_BATCHES = 3

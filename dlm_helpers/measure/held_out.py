@@ -14,7 +14,7 @@ import torch
 from ..model import Model
 from ..records.rows import Pair
 from ..records.splits import SplitData, prompt_key
-from ..records.task import SPLITS
+from ..tasks.base import SPLITS
 from ..training.data import Rows, batches_of, generator_for, windows
 from ..training.pairs import answer_batch
 from .intervals import Interval, ratio_interval

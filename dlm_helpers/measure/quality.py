@@ -1,14 +1,43 @@
 """The quality that stands beside every speed."""
 
+import random
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
 from ..model import Model
 from ..tasks import Example, Task
-from ..training.data import batches_of
-from ..training.scoring import total_bits
+from ..text import Tokenizer
+from ..training.data import batches_of, total_bits
 from .intervals import Interval, mean_interval, wilson_interval
+
+
+def continuations(
+    documents: Sequence[str],
+    tokenizer: Tokenizer,
+    count: int,
+    prompt_tokens: int = 56,
+    new_tokens: int = 96,
+    seed: int = 0,
+) -> list[tuple[str, str]]:
+    """Random (prompt, real continuation) pairs. Each prompt stops just before a line break, so it splits no token."""
+    reach = 12 * max(prompt_tokens, new_tokens)  # characters enough for that many tokens
+    cuts = [
+        (text, at)
+        for text in documents
+        for at in range(reach, len(text) - reach)
+        if text[at] == "\n" and not text[at - 1].isspace()
+    ]
+    if len(cuts) < count:
+        raise ValueError(f"the documents have {len(cuts)} places to cut, fewer than the {count} prompts asked for")
+    return [
+        (
+            tokenizer.decode(tokenizer.encode(text[at - reach : at])[-prompt_tokens:]),
+            tokenizer.decode(tokenizer.encode(text[at : at + reach])[:new_tokens]),
+        )
+        for text, at in random.Random(seed).sample(cuts, count)
+    ]
+
 
 COPIED_SPAN = 50
 

@@ -4,12 +4,14 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
 
 from ..common.devices import synchronize
+from ..common.printing import with_range
 from ..model.generation import Generation
 
 Entry = Callable[..., Generation]  # called as entry(prompt, seed=..., **options), like `Model.generate`
@@ -98,3 +100,28 @@ def median_seconds(jobs: Mapping[Key, Callable[[], object]], device: torch.devic
             synchronize(device)
             seconds[key].append(time.perf_counter() - began)
     return {key: statistics.median(values) for key, values in seconds.items()}
+
+
+MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {  # each one's heading and form
+    "speedup": ("Speed over AR", lambda interval: with_range(interval, ".2f", "x")),
+    "tokens_per_second": ("Tokens/s", "{:,.0f}".format),
+    "bytes_per_second": ("Bytes/s", "{:,.0f}".format),
+    "tokens_per_pass": ("Tokens/pass", "{:.1f}".format),
+    "seconds_to_first_text": ("First text, ms", lambda seconds: f"{1000 * seconds:.1f}"),
+    "accuracy": ("Correct", lambda interval: with_range(interval, ".1%")),
+    "judge_bits_per_byte": ("Judge's bits/byte", lambda interval: with_range(interval, ".2f")),
+    "repeated": ("Repeated", "{0[0]:.0%}".format),
+    "unique": ("Unique", "{0[0]:.0%}".format),
+    "copied": ("Copied", "{0[0]:.0%}".format),
+}
+
+
+def describe_row(row: Mapping[str, Any], others: bool = False) -> dict[str, str]:
+    """The cells for one entry of `speed_table`, with whatever quality was added to it, and perhaps all `others`."""
+    cells = {}
+    rest = dict(row)
+    for key, (heading, form) in MEASURES.items():
+        with suppress(KeyError, TypeError, ValueError, IndexError):  # absent, or not of the usual kind
+            cells[heading] = form(row[key]) if not isinstance(row[key], str) else row[key]
+            del rest[key]
+    return cells | rest if others else cells

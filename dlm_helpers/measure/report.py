@@ -5,13 +5,13 @@ import csv
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from ..common.files import replacing
-from .cells import as_text, describe_hardware, markdown_table, with_range
+from ..common.printing import as_text, describe_hardware, markdown_table, with_range
 from .verdict import Measured
 
 COLUMNS = ("decoder", "prompt", "expected", "answer", "score", "chrf", "passes", "seconds")
@@ -95,7 +95,6 @@ class Comparison:
 
     results: dict[str, Any]
     predictions: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    presenter: ClassVar[Callable[["Comparison"], None]]  # shows it with its plot. The package sets it, from `display`
 
     @property
     def verdict(self) -> str:
@@ -122,7 +121,9 @@ class Comparison:
     _repr_markdown_ = __str__
 
     def _ipython_display_(self) -> None:
-        Comparison.presenter(self)
+        from ..display.plots import present
+
+        present(self)
 
     def save_predictions(self, path: str | os.PathLike[str]) -> None:
         """As CSV, in UTF-8 with the mark that tells a spreadsheet so."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..common.printing import with_range
 from ..training.recipes import CHAT_MODEL
-from .cells import with_range
 from .intervals import ratio_interval
 from .lineup import TWIN
 

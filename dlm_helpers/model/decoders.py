@@ -5,14 +5,13 @@ from typing import Any
 
 from ..decoding.base import Ability, Decoder, Traits, as_decoder
 from ..decoding.branching import DraftedTree, DraftTree, PromptLookup
-from ..decoding.causal import Autoregressive, NgramDrafting, Overlapped, Speculative
+from ..decoding.causal import Autoregressive, Drafted, DrafterAlone, NgramDrafting, Overlapped, Speculative
 from ..decoding.denoising import USUAL_BLOCK, Diffusion
-from ..decoding.drafted import Drafted, DrafterAlone
 from ..decoding.editing import Editing, Remasking
 from ..decoding.leaping import TauLeaping
 from ..decoding.ngrams import NgramTable
 from ..drafter.network import DrafterConfig
-from ..records.task import task
+from ..tasks.base import task
 from ..training.objectives import objectives_where
 from ..training.recipe import Recipe
 from .effort import effort_decoder, effort_level, require_effort

@@ -12,17 +12,15 @@ from ..common.settings import require_known
 from ..decoding.checks import require_flags
 from ..drafter.distillation import DrafterRecipe, Examples, text_opening
 from ..drafter.files import Target, find_drafter
-from ..drafter.prompts import generated_prompts
-from ..drafter.public import mixed_prompts
+from ..drafter.prompts import generated_prompts, mixed_prompts
 from ..drafter.start import Start
 from ..drafter.training import run_drafter_recipe
 from ..records.cache import token_cache
 from ..records.source import Data, as_data
 from ..records.splits import SplitData, as_trained, task_data
-from ..records.task import Task, task
+from ..tasks.base import Task, task
 from ..training.data import generator_for
-from ..training.folders import DRAFTER_RUN, require_own_folder
-from ..training.state import stored_identity
+from ..training.state import DRAFTER_RUN, require_own_folder, stored_identity
 from .loading import Source, load, load_parts, target_of
 from .model import Model
 from .prompts import Prompt, Requests, as_prompts, is_conversation

@@ -4,7 +4,7 @@ from ..decoding.base import Ability, Decoder, Effort
 from ..decoding.denoising import Diffusion
 from ..decoding.editing import Editing
 from ..decoding.leaping import TauLeaping
-from ..records.task import EFFORTS, task
+from ..tasks.base import EFFORTS, task
 from ..training.recipe import Recipe
 
 USUAL_LEVELS = (Effort(0.0, None, 4), Effort(0.5, 1, 16), Effort(0.9, 2, 64), Effort(0.99, 8, 256))

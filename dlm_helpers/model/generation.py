@@ -3,11 +3,11 @@
 import base64
 import json
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby, takewhile
-from typing import Any, ClassVar
+from typing import Any
 
 from ..decoding.record import Draft, FinishReason, Row
 from ..text import Tokenizer
@@ -34,7 +34,6 @@ class Generation:
     calls: Sequence[dict[str, Any]] = field(default=(), repr=False)
     prose: str = field(default="", repr=False)  # before the calls
     sketches: Sequence[Draft] = field(default=(), repr=False, compare=False)  # a drafter's passes over a whole answer
-    player: ClassVar[Callable[["Generation"], bytes]]  # makes a GIF. The package sets it, from `display`
 
     @classmethod
     def of(cls, row: Row, tokenizer: Tokenizer, spacing: Sequence[str] = ()) -> "Generation":
@@ -87,7 +86,9 @@ class Generation:
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         """In a notebook, play the denoising."""
-        return {"image/gif": base64.b64encode(Generation.player(self)).decode(), "text/plain": self.text}
+        from ..display.animation import animate
+
+        return {"image/gif": base64.b64encode(animate(self).gif).decode(), "text/plain": self.text}
 
 
 def text_before(row: Row) -> Sequence[int]:

@@ -12,11 +12,10 @@ from ..decoding.sampling import Sampler
 from ..decoding.window import SlidingWindow
 from .decoders import Decoders
 from .effort import EffortWarning, effort_level
-from .forms import Forms
+from .forms import Forms, Replies
 from .generation import CUT_SHORT, Generation
 from .options import Options
 from .prompts import Briefing, Requests, warn_caller
-from .replies import Replies
 
 
 class Job(NamedTuple):

@@ -13,10 +13,9 @@ from ..common.hub import is_hub_name
 from ..common.shipped import CHECKPOINTS, DRAFTED_CHECKPOINTS, DRAFTERS, find_checkpoint
 from ..decoding.checks import require_flags
 from ..drafter.files import DRAFTER_CONFIG, Target, load_drafter, shipped_drafter
-from ..pretrained.base import whole_fingerprint
-from ..pretrained.families import NO_OVERRIDES, Overrides, Pattern
 from ..pretrained.hub import is_published
-from ..pretrained.published import Published, load_published
+from ..pretrained.layouts import NO_OVERRIDES, Overrides, Pattern
+from ..pretrained.published import Published, load_published, whole_fingerprint
 from ..training.checkpoint import Checkpoint, load_checkpoint
 from ..training.defaults import recipe_for
 from ..training.recipe import Recipe

@@ -3,10 +3,10 @@
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, ClassVar, overload
+from typing import Any, overload
 
 import torch
 from tqdm import tqdm
@@ -16,22 +16,20 @@ from ..common.hub import require_extra
 from ..decoding import Constraint, Sampler
 from ..decoding.base import Decoder
 from ..decoding.checks import require_count, require_flags
-from ..decoding.gaps import likeliest
+from ..decoding.denoising import likeliest
 from ..decoding.loop import run_passes
 from ..decoding.record import Row
 from ..pretrained.export import save_published
 from ..pretrained.tokenizer import PublishedTokenizer
-from ..training.data import batches_of, windows
-from ..training.scoring import total_bits
+from ..training.data import batches_of, total_bits, windows
 from ..transformer import CompiledRunner, GraphRunner
-from .batches import in_batches
 from .decoders import Decoders, traits_of
+from .forms import Frame
 from .generation import Generation
 from .jobs import Job, Jobs
 from .options import Options
 from .prompts import Prompt, Requests, as_prompts
-from .replies import Frame
-from .runners import Parts, decoders_view, int8_runner, runner_for
+from .runners import Parts, decoders_view, in_batches, int8_runner, runner_for
 
 Messages = list[dict[str, str]]
 Prompts = list[str] | tuple[str, ...] | list[Messages]
@@ -41,10 +39,6 @@ FINISHED = object()
 
 class Model:
     """A network with its tokenizer. Get one from `load` or `train`."""
-
-    viewer: ClassVar[
-        Callable[[Iterator[Frame]], None]
-    ]  # draws frames as they come. The package sets it, from `display`
 
     def __init__(self, parts: Parts, device: torch.device, compile: bool = False, int8: bool = False) -> None:
         self.network = parts.network
@@ -173,8 +167,10 @@ class Model:
 
         The passes of a drafter of whole answers are too quick to see. They are replayed slowly, with the clock stopped.
         """
+        from ..display.live import show
+
         job = self._jobs.start([prompt], max_new_tokens, Options.of(options))
-        Model.viewer(self._frames(job, sketches=True))
+        show(self._frames(job, sketches=True))
         return job.replies.finished(job.rows[0])
 
     def _frames(self, job: Job, sketches: bool = False) -> Iterator[Frame]:

@@ -16,10 +16,9 @@ from ..pretrained.published import read_without_weights
 from ..records.source import READER, Data
 from ..training.checkpoint import CONFIG, read_config
 from ..training.defaults import complete_recipe, twin_recipe
-from ..training.folders import MODEL_RUN, require_own_folder
 from ..training.ranks import Ranks
 from ..training.recipe import Recipe
-from ..training.state import ADVICE, RESUME, require_same_run, stored_identity
+from ..training.state import ADVICE, MODEL_RUN, RESUME, require_own_folder, require_same_run, stored_identity
 from ..training.trainer import RunOptions, require_runnable, run_recipe
 from .loading import Source, load, parts_of, twin_folder, twin_of
 from .model import Model

@@ -11,11 +11,10 @@ from torch import Tensor
 from ..common.settings import require_positive
 from ..decoding.base import Ability, Decoder
 from ..diffusion.batch import Batch, Network
-from ..diffusion.certainty import certainty_forcing
+from ..diffusion.objectives import certainty_forcing
 from ..model.loading import Source, load
 from ..model.model import Model
-from ..records.checks import Check
-from ..records.task import Example
+from ..tasks.base import Check, Example
 from ..training.policy import Policy, prompts_of
 from ..training.recipe import Recipe
 from .start import Reward, planned_recipe, rehearsal, reward_of, train_further

@@ -12,8 +12,7 @@ from ..decoding.rules import soft_threshold
 from ..diffusion.batch import Batch, Network
 from ..model.loading import Source
 from ..model.model import Model
-from ..records.checks import Check
-from ..records.task import Example
+from ..tasks.base import Check, Example
 from ..training.policy import Policy, prompts_of
 from .start import Reward, planned_recipe, rehearsal, reward_of, train_further
 

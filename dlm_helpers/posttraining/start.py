@@ -16,8 +16,7 @@ from ..diffusion.objectives import ar_loss
 from ..model.loading import Source
 from ..model.model import Model
 from ..model.training import train
-from ..records.checks import Case, Check, exact_match, score_of
-from ..records.task import Example, task
+from ..tasks.base import Case, Check, Example, exact_match, score_of, task
 from ..training.checkpoint import CONFIG, read_config
 from ..training.defaults import complete_recipe
 from ..training.policy import Policy

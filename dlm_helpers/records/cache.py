@@ -18,12 +18,12 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
+from ..common.shipped import cache_folder
+from ..tasks.base import SPLITS
 from ..text import Tokenizer
-from ..transformer.fast.compiled import cache_folder
 from .rows import Pair
 from .source import Item
 from .splits import SplitData, prompt_key, texts_of
-from .task import SPLITS
 
 LAYOUT = 2
 TOKENIZER_SAMPLE = 10_000_000  # characters

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..common.hub import settle_progress_bars
+from ..tasks.base import SPLITS
 from ..text.files import NotText, opened_text, plain_suffix
 from .tables import READERS
-from .task import SPLITS
 
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.I)
 UNREADABLE = {".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".tar", ".tgz", ".7z", ".zst"}

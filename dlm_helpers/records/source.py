@@ -12,13 +12,13 @@ from typing import Any
 
 from ..common.hub import is_hub_name, settle_progress_bars
 from ..common.settings import make_plain
+from ..tasks.base import SPLITS
 from ..text.files import opened_text, plain_suffix
 from ..text.messages import plain
 from .columns import SHAPES, USUAL_NAMES, Named
 from .folders import by_split, data_files, is_binary, is_table, splits_named_in, without_unnamed
 from .rows import Pair, as_first_read, cells_in, records_in
 from .tables import READERS, PlacedRows, parquet_rows, with_class_names, without_filled_keys
-from .task import SPLITS
 
 PIECE = 2**16  # characters
 READER = 3  # the version of the rules for reading, which a run records

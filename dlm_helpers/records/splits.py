@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..common.terminal import harmless
+from ..common.printing import harmless
+from ..tasks.base import SPLITS, Task, split_of_text
 from .columns import by_number
 from .rows import Pair
 from .source import Data, Item
-from .task import SPLITS, Task
 
 FEWEST_PAIRS = 50
 FEWEST_CHARACTERS = 1000
@@ -32,17 +32,6 @@ def bytes_of(item: Item) -> bytes:
     if isinstance(item, Pair):
         return b"\xfe".join(text.encode() for turn in (*item.turns, [item.answer]) for text in turn) + b"\xfd"
     return item[0].encode() + (b"\xff" if item[1] else b"")
-
-
-def split_at(place: float, held_out: float) -> str:
-    """The last `held_out` of [0, 1) is half validation and half test."""
-    return SPLITS[(place >= 1 - held_out) + (place >= 1 - held_out / 2)]
-
-
-def split_of_text(text: str, held_out: float) -> str:
-    """By its words alone, whatever their case and spacing. Stored runs rely on this, so it must never change."""
-    digest = hashlib.sha256(" ".join(text.casefold().split()).encode()).digest()
-    return split_at(int.from_bytes(digest[:6]) / 2**48, held_out)
 
 
 def prompt_key(item: Item) -> int:

@@ -1,10 +1,9 @@
 """Tasks whose answers can be checked. All but `calls` and `calls_or_none` are synthetic."""
 
-from ..records.task import Example, Task, register_task, split_by, task
 from .apps import Apps
 from .arithmetic import Arithmetic
-from .calls import Calls
-from .declining import CallsOrNone
+from .base import Example, Task, register_task, split_by, task
+from .calls import Calls, CallsOrNone
 from .programs import Programs
 from .sandbox import run_function
 from .story import Story

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..records.task import EFFORTS, Example, Task, require_example
 from . import chain_of_thought
+from .base import EFFORTS, Example, Task, require_example
 
 FEWEST_STEPS = 3
 MOST_STEPS = 6

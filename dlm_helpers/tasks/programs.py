@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ..records.task import Example, Task, require_example, split_by
+from .base import Example, Task, any_of, fill, require_example, split_by
 from .operations import OPERATIONS, Operation
 from .sandbox import run_function
-from .wordings import any_of, fill
 
 Step = tuple[Operation, int | str | None]
 

@@ -4,7 +4,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from ..records.task import Example, Task, require_example, split_by
+from .base import Example, Task, require_example, split_by
 from .sentences import NAMES, SETTINGS, write_sentence
 
 SHORTEST = 2

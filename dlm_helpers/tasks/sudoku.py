@@ -6,7 +6,7 @@ from functools import cache
 from itertools import product
 from operator import itemgetter
 
-from ..records.task import EffortLevels, Example, Task
+from .base import EffortLevels, Example, Task
 
 Box = tuple[int, int]  # its rows and columns
 TRAINING_PUZZLES = 2048

@@ -8,10 +8,9 @@ from functools import cache
 from itertools import product
 from typing import Any
 
-from ..records.task import Example, Task, require_example, split_by
 from . import returns, troubleshooting
+from .base import Example, Task, any_of, fill, require_example, split_by, unmatched
 from .returns import Case
-from .wordings import any_of, fill, unmatched
 
 MOST_PUSHES = 3
 JSON_REQUEST = "Reply in JSON."

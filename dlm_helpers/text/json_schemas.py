@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from .schema_parts import Schema, parts_of
 from .schemas import NOTES
-from .unions import replace_unions
+from .unions import Schema, parts_of, replace_unions
 
 COMBINING = {"allOf", "oneOf", "not", "if"}  # under these, a narrower part need not give a narrower whole
 OPENING = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "$ref"}

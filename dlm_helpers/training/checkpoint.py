@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from ..common.files import read_tensors, write_atomically
 from ..common.settings import NotRegistered
 from ..decoding.ngrams import NgramTable
-from ..pretrained.base import Base
 from ..pretrained.encoder import Encoder, EncoderConfig
-from ..pretrained.published import with_mask
+from ..pretrained.published import Base, with_mask
 from ..pretrained.template import ChatTemplate
 from ..pretrained.tokenizer import PublishedTokenizer, SpecialIds
-from ..records.task import task
+from ..tasks.base import task
 from ..text.tokenizer import Tokenizer
 from ..transformer.adapters import adapter_shapes, merge
 from ..transformer.backbone import Transformer

@@ -1,6 +1,8 @@
 """Batches from rows of tokens, and the random streams that draw them."""
 
 import hashlib
+import math
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -9,6 +11,8 @@ import torch
 
 from ..diffusion.batch import Batch
 from ..text.tokenizer import Tokenizer
+from ..transformer.backbone import Transformer
+from .recipe import Recipe
 
 ROWS_AT_ONCE = 16
 LOGITS_AT_ONCE = 2**26
@@ -66,3 +70,13 @@ def in_pieces(batch: Batch, extra: int = 0) -> list[Batch]:
 def windows(tokens: list[int], tokenizer: Tokenizer, context: int) -> Rows:
     """Rows that score each token once. Each starts afresh, from the start token."""
     return [([tokenizer.start_id], tokens[at : at + context - 1]) for at in range(0, len(tokens), context - 1)]
+
+
+@torch.no_grad()
+def total_bits(network: Transformer, recipe: Recipe, batches: Iterable[Batch], draws: int = 1, seed: int = 0) -> float:
+    """The code length of the scored tokens: exact for a causal model, else its bound from `draws` draws a row."""
+    generator = generator_for("score", seed)
+    device = network.embedding.device
+    bound = recipe.with_settings(recipe.method.bound)
+    nats = sum(float(bound(network, batch.to(device), generator, draws=draws).sum()) for batch in batches)
+    return nats / math.log(2)

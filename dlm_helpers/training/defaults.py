@@ -15,7 +15,7 @@ from ..pretrained.published import read_without_weights
 from ..records.cache import token_cache
 from ..records.source import READER, Data, as_data
 from ..records.splits import SplitData
-from ..records.task import Task, register_task, task
+from ..tasks.base import Task, register_task, task
 from ..transformer.config import TransformerConfig
 from .checkpoint import CONFIG, load_checkpoint, read_config
 from .objectives import find_objective

@@ -15,10 +15,9 @@ from tqdm import tqdm
 
 from ..common.devices import has_fast_bf16
 from ..common.files import scratch_folder
-from .folders import RunKind, clear_run
 from .optimizer import rate_share
 from .ranks import ALONE, Ranks
-from .state import RESUME, Budget, RunState
+from .state import RESUME, Budget, RunKind, RunState, clear_run
 
 EVALUATIONS = 10
 OUTLOOK_STEP = 5

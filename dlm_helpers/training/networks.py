@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..common.devices import training_dtype
 from ..common.shipped import find_checkpoint
-from ..pretrained.base import Base, whole_fingerprint
-from ..pretrained.published import Published, load_published, with_mask
+from ..pretrained.published import Base, Published, load_published, whole_fingerprint, with_mask
 from ..text import Tokenizer
 from ..transformer import Transformer, TransformerConfig
 from ..transformer.adapters import Adapted

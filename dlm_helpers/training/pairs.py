@@ -13,7 +13,7 @@ import torch
 from ..diffusion.batch import Batch
 from ..records.cache import TokenCache
 from ..records.splits import report_left_out
-from ..records.task import SPLITS, Example, task
+from ..tasks.base import SPLITS, Example, task
 from ..text.tokenizer import Tokenizer
 from .data import ROWS_AT_ONCE, TOKENS_AT_ONCE, Rows, generator_for, padded_batch
 from .grids import grid_batch

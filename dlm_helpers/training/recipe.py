@@ -17,7 +17,7 @@ from ..decoding.checks import require_count, require_flags, require_share
 from ..diffusion.batch import Loss
 from ..diffusion.schedules import SCHEDULES, Schedule, require_schedule
 from ..diffusion.sedd import NOISES
-from ..records.task import task
+from ..tasks.base import task
 from ..text.tokenizer import SMALLEST_VOCABULARY
 from ..transformer.config import TransformerConfig
 from .objectives import Objective, find_objective, objectives_where, settings_of

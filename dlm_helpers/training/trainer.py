@@ -24,8 +24,7 @@ from ..pretrained.encoder import Encoder
 from ..records.source import Data
 from ..text.tokenizer import Tokenizer, as_tokenizer
 from .checkpoint import NO_PROMPTS, PROMPTS, Checkpoint, has_public_data, pack_ngrams, save_checkpoint
-from .data import generator_for, in_pieces, is_mostly_padding
-from .folders import MODEL_RUN, require_own_folder
+from .data import generator_for, in_pieces, is_mostly_padding, total_bits
 from .loop import Trainer
 from .networks import origin_of, random_network
 from .optimizer import Optimizer
@@ -33,9 +32,8 @@ from .pairs import PairData, TaskData
 from .policy import Policy
 from .ranks import Ranks
 from .recipe import OPENING_TOKENS, Recipe
-from .scoring import total_bits
 from .sources import training_data
-from .state import Budget, RunState
+from .state import MODEL_RUN, Budget, RunState, require_own_folder
 
 HOOKS = {"examples", "policy"}  # what a loss is also given, if it has a parameter for it
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .attention import Attention
 from .backbone import Transformer
-from .positions import encode_positions
+from .config import encode_positions
 
 MATRICES = ("qkv", "attention_out", "gate_up", "down")
 MOST_KEPT = 1100  # tokens in a pass. Above it, each layer's activations are computed again in the backward pass

@@ -10,11 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import Attention
-from .cache import LayerCache
-from .config import TransformerConfig
-from .kernels import fast_attend, linear
-from .positions import Encoding, encode_positions, rotate
+from .attention import Attention, LayerCache, fast_attend, linear
+from .config import Encoding, TransformerConfig, encode_positions, rotate
 
 Wanted = slice | Tensor | None  # the tokens of a pass whose results are needed; None is all
 TIME_FEATURES = 16

@@ -4,10 +4,10 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from dlm_helpers.bench.calls import describe_calls, summary
 from published import downloaded, public_task
 
 from dlm_helpers import Example
-from dlm_helpers.bench.calls import describe_calls, summary
 from dlm_helpers.drafter.runner import DraftingSession
 from dlm_helpers.measure import accuracy
 from dlm_helpers.measure.lineup import DIFFUSION, TWIN, ngram_tree

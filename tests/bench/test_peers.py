@@ -1,15 +1,15 @@
 import gguf
 import pytest
 import torch
-from published import downloaded
-
-import dlm_helpers as dlm
 from dlm_helpers.bench.contest import TRANSFORMERS, outside_peers
 from dlm_helpers.bench.llama_cpp import LlamaCppEntry, export_gguf, quantized_files, require_native
 from dlm_helpers.bench.peers import transformers_entry
+from published import downloaded
+
+import dlm_helpers as dlm
 from dlm_helpers.measure.race import seconds_to_first_text
 from dlm_helpers.training.recipes import CHAT_MODEL
-from dlm_helpers.transformer.positions import rotate, rotation
+from dlm_helpers.transformer.config import rotate, rotation
 
 
 def assert_writes_the_twins_text(entry, twin):

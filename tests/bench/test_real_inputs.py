@@ -4,11 +4,11 @@ import ast
 import json
 
 import pytest
-
-import dlm_helpers as dlm
 from dlm_helpers.bench.editing import LINES, NEW_NAME, edits
 from dlm_helpers.bench.public_prompts import spread
 from dlm_helpers.bench.schemas import bench_schemas, coverage, describe_schemas, is_valid
+
+import dlm_helpers as dlm
 
 
 def test_a_sample_is_spread_over_the_whole_set():

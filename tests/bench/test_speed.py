@@ -2,11 +2,6 @@ import json
 
 import pytest
 import torch
-from helpers import random_network
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
-
-from dlm_helpers.bench import costs
 from dlm_helpers.bench.contest import TRANSFORMERS, our_entry
 from dlm_helpers.bench.limits import bench_limits
 from dlm_helpers.bench.memory import peak_of_entry
@@ -16,6 +11,11 @@ from dlm_helpers.bench.races import workload
 from dlm_helpers.bench.results import open_results, read_results, result_path, write_results
 from dlm_helpers.bench.rivals import SETTLED_TASKS, champion, rivals_table
 from dlm_helpers.bench.scaling import by_batch, by_length
+from helpers import random_network
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from dlm_helpers.bench import costs
 from dlm_helpers.measure.lineup import DIFFUSION, OVERLAPPED, SPECULATIVE, TWIN
 from dlm_helpers.measure.memory import peak_alone
 from dlm_helpers.transformer import Runner, Transformer, TransformerConfig

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from dlm_helpers.bench.races import workload
 
 import dlm_helpers as dlm
-from dlm_helpers.bench.races import workload
 from dlm_helpers.cli import jupyter, main
 from dlm_helpers.common.shipped import FIGURES, NOTEBOOKS
 from dlm_helpers.notebook import NotebookRun

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlm_helpers.decoding import Diffusion, Editing, Remasking, Sampler, TauLeaping, decode
+from dlm_helpers.decoding.denoising import likeliest, log_chances
 from dlm_helpers.decoding.editing import edits, remdm_chances
-from dlm_helpers.decoding.gaps import likeliest, log_chances
 from dlm_helpers.decoding.loop import run_passes
 from dlm_helpers.decoding.record import Row
 from dlm_helpers.diffusion import MarkovChain, ScoreModel, ScoreNoise

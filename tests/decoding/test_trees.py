@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 from dlm_helpers.decoding import Autoregressive, DraftTree, PromptLookup, Sampler, decode
 from dlm_helpers.decoding.branching import NgramTree
 from dlm_helpers.decoding.constraints import Constraint, WithinBudget
-from dlm_helpers.decoding.copying import Prediction, copy_from_text, spelled
 from dlm_helpers.decoding.forest import SURE_COPY, TreeProposer
 from dlm_helpers.decoding.loop import run_passes
+from dlm_helpers.decoding.ngrams import Prediction, copy_from_text, spelled
 from dlm_helpers.decoding.pace import Costs, Pace, measured_costs
 from dlm_helpers.decoding.record import Row
 from dlm_helpers.decoding.trees import Tree, grow, independent, walk
 from dlm_helpers.transformer import GraphRunner, Runner
 from dlm_helpers.transformer.fast.int8.runner import Int8Runner
-from dlm_helpers.transformer.shifted import Shifted
+from dlm_helpers.transformer.session import Shifted
 
 MASK = 11
 RUNNERS = {

@@ -10,7 +10,7 @@ from helpers import batch_of, random_network, random_tokens, seeded
 from dlm_helpers.decoding import Autoregressive, Diffusion, Overlapped, Sampler, Speculative, decode
 from dlm_helpers.diffusion import ar_loss, joint, joint_loss
 from dlm_helpers.transformer import Runner
-from dlm_helpers.transformer.shifted import Shifted
+from dlm_helpers.transformer.session import Shifted
 
 MASK = 11
 

@@ -7,6 +7,7 @@ from functools import partial, reduce
 
 import pytest
 import torch
+from dlm_helpers.bench.public_prompts import public_prompts
 from drafting import scored_in_training, traces_of
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,14 +15,12 @@ from published import edit_json, skipped_without_downloads
 from safetensors.torch import load_file
 
 import dlm_helpers as dlm
-from dlm_helpers.bench.public_prompts import public_prompts
 from dlm_helpers.cli import main
 from dlm_helpers.decoding.protocols import DraftPlan
 from dlm_helpers.drafter import distillation
 from dlm_helpers.drafter.data import labels_after, trace_text
 from dlm_helpers.drafter.lookup import LONGEST_MATCH, Lookup
-from dlm_helpers.drafter.prompts import generated_prompts, held_out_requests
-from dlm_helpers.drafter.public import mixed_prompts
+from dlm_helpers.drafter.prompts import generated_prompts, held_out_requests, mixed_prompts
 from dlm_helpers.drafter.runner import RowDrafter, WithDrafter
 from dlm_helpers.training import loop
 

@@ -15,7 +15,7 @@ from dlm_helpers.cli import main
 from dlm_helpers.decoding.protocols import DraftPlan
 from dlm_helpers.drafter.data import stacked, trace_reference
 from dlm_helpers.drafter.lookup import Speller
-from dlm_helpers.drafter.session import without_opening
+from dlm_helpers.drafter.runner import without_opening
 from dlm_helpers.measure.lineup import OWN_NGRAM_TREE
 
 ANIMALS = "cat dog fox owl hen bee ant elk yak ram".split()

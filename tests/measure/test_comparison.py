@@ -13,14 +13,15 @@ from helpers import TINY
 
 import dlm_helpers as dlm
 from dlm_helpers.cli import main
+from dlm_helpers.common.printing import as_text
 from dlm_helpers.display import plot_comparison
-from dlm_helpers.measure.cells import as_text
 from dlm_helpers.measure.held_out import HeldOut
 from dlm_helpers.measure.intervals import wilson_interval
 from dlm_helpers.measure.lineup import DIFFUSION, NGRAM, SPECULATIVE, TWIN, fastest
 from dlm_helpers.measure.report import COLUMNS, Comparison
 from dlm_helpers.measure.verdict import verdict
-from dlm_helpers.records.splits import SplitData, split_of_text
+from dlm_helpers.records.splits import SplitData
+from dlm_helpers.tasks.base import split_of_text
 from dlm_helpers.training.sources import training_data
 
 SOUNDS = {"cat": "it says miaow and purrs", "dog": "this one barks at the door", "owl": "hoots all night long"}
@@ -249,7 +250,7 @@ def test_results_are_saved_even_if_they_cannot_be_printed(twins, tmp_path, monke
 
 def test_in_a_notebook_a_report_is_its_tables_and_a_plot(twins, book, run_folders, monkeypatch):
     shown = []
-    monkeypatch.setattr("dlm_helpers.display.reports.display", lambda bundle, raw: shown.append(bundle))
+    monkeypatch.setattr("dlm_helpers.display.plots.display", lambda bundle, raw: shown.append(bundle))
     for report in (dlm.compare(twins[1], twins[0], **QUICK), dlm.compare(run_folders["joint"], book, **QUICK)):
         report._ipython_display_()
         assert shown[-2]["text/markdown"] == str(report) and "image/png" in shown[-1]

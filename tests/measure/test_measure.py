@@ -4,12 +4,12 @@ from collections import Counter
 from itertools import pairwise
 
 import pytest
+from dlm_helpers.bench.objectives import CONTESTANTS, planned_runs, stored_objectives
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest, ttest_1samp
 
 import dlm_helpers as dlm
-from dlm_helpers.bench.objectives import CONTESTANTS, planned_runs, stored_objectives
 from dlm_helpers.decoding.record import Draft
 from dlm_helpers.measure import continuations, mean_interval, race, sample_quality, speed_table, wilson_interval
 from dlm_helpers.measure.intervals import ratio_interval

@@ -15,7 +15,7 @@ from published import LLAMA_3, edit_json
 import dlm_helpers as dlm
 from dlm_helpers.cli import main
 from dlm_helpers.decoding.record import Row
-from dlm_helpers.model.batches import of_like_length
+from dlm_helpers.model.runners import of_like_length
 from dlm_helpers.text.json_schemas import DATE, as_schema
 from dlm_helpers.text.tools import as_tools
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import KINDS, TINY
 
 import dlm_helpers as dlm
-from dlm_helpers.model import batches
+from dlm_helpers.model import runners
 
 
 @pytest.mark.parametrize("name", ["python", "python-ar"])
@@ -49,7 +49,7 @@ def test_a_long_list_goes_in_batches_that_fit_and_keeps_its_order(models, monkey
     model, prompts, sizes = models[kind], [" ".join(["cat"] * (n % 7 + 1)) for n in range(30)], []
     expected = [out.tokens for out in model.generate(prompts, 6)]
     monkeypatch.setitem(
-        batches.MOST_BYTES, "cpu", 5 * batches.row_bytes(model.network, model.traits, model.decoder(), 14)
+        runners.MOST_BYTES, "cpu", 5 * runners.row_bytes(model.network, model.traits, model.decoder(), 14)
     )
     with model.network.layers[0].register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0]))):
         assert [out.tokens for out in model.generate(prompts, 6)] == expected

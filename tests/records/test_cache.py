@@ -3,7 +3,8 @@ from helpers import PROSE
 
 from dlm_helpers import Data
 from dlm_helpers.records import cache, source
-from dlm_helpers.records.splits import SplitData, split_of_text
+from dlm_helpers.records.splits import SplitData
+from dlm_helpers.tasks.base import split_of_text
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ import pytest
 from published import public_task
 
 import dlm_helpers as dlm
-from dlm_helpers.records import public
-from dlm_helpers.records.public import PublicFile
+from dlm_helpers.common import downloads
+from dlm_helpers.common.downloads import PublicFile
 from dlm_helpers.tasks import Example
 from dlm_helpers.tasks.calls import OWN_REQUESTS, example_of, words_of
 
@@ -25,7 +25,7 @@ def served(tmp_path, monkeypatch):
     path.write_bytes(b"content")
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setattr(public, "HOST", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(downloads, "HOST", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("DLM_CACHE", str(tmp_path / "cache"))
         monkeypatch.delenv("DLM_DATA", raising=False)

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from dlm_helpers.bench.objectives import stored_objectives
 from published import skipped_without_downloads
 
 import dlm_helpers as dlm
-from dlm_helpers.bench.objectives import stored_objectives
 from dlm_helpers.common.shipped import CHECKPOINTS
 from dlm_helpers.training.checkpoint import load_checkpoint, save_checkpoint, total_positions
 from dlm_helpers.training.recipes import stages_of

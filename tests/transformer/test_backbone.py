@@ -3,8 +3,7 @@ import torch
 from helpers import random_network, random_tokens
 
 from dlm_helpers.transformer import Transformer, TransformerConfig, llama_config, llama_weights
-from dlm_helpers.transformer.attention import attend
-from dlm_helpers.transformer.kernels import fast_attend
+from dlm_helpers.transformer.attention import attend, fast_attend
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dlm_helpers.transformer.kernels import fused_attention, shapes_are_few
+from dlm_helpers.transformer.attention import fused_attention, shapes_are_few
 
 
 @pytest.mark.parametrize(

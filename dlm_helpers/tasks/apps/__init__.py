@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, field
 
-from ...records.task import Example, Task, require_example, split_by
+from ..base import Example, Task, require_example, split_by
 from .blocks import check_blocks
 from .desktop import check_desktop
 from .families import FAMILIES, Options, describe, read_description, write_page

@@ -28,12 +28,6 @@ Build = Callable[[list[Tensor]], list[Tensor]]
 Examples = list[tuple[Tensor, list[int]]]
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("DLM_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dlm_helpers"
-
-
 @cache
 def fingerprint(device: torch.device) -> str:
     """What a build depends on besides its network: the backbone's source, PyTorch and the processor."""
@@ -102,13 +96,14 @@ def whole_pass_examples(xt: Tensor, t: Tensor | None = None) -> Examples:
 class CompiledRunner(Runner):
     """Builds each step when it is first needed. If a build fails, as with no compiler, it warns and runs eager.
 
-    Later changes to the network's weights do not reach a runner that has built a step.
+    Builds are kept in `folder`, or else in PyTorch's cache. Later changes to the weights do not reach a build.
     """
 
     reads_trees = False
 
-    def __init__(self, network: Transformer, block_size: int | None = None) -> None:
+    def __init__(self, network: Transformer, block_size: int | None = None, folder: Path | None = None) -> None:
         super().__init__(network, block_size)
+        self.folder = folder or Path(torch.hub.get_dir()).parent / "dlm_builds"
         self.builds: dict[str, Build] = {}
         self.static_step = cache(partial(StaticStep, network))
         self.failed = False
@@ -154,7 +149,7 @@ class CompiledRunner(Runner):
         network = self.network
         device = self.network.embedding.device
         name = kind, network.config, self.block_size, self.weights_hash, torch.get_num_threads(), fingerprint(device)
-        path = cache_folder() / f"{hashlib.sha256(repr(name).encode()).hexdigest()[:24]}.pt2"
+        path = self.folder / f"{hashlib.sha256(repr(name).encode()).hexdigest()[:24]}.pt2"
         if path.exists():
             with suppress(RuntimeError):  # a damaged build is made again
                 return load_build(path, device)

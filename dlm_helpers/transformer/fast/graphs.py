@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..attention import shapes_are_few
 from ..backbone import Transformer
-from ..kernels import shapes_are_few
 from ..session import Runner
 from ..steps import StaticStep, plan_pass
 

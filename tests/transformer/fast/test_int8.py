@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import dlm_helpers as dlm
 from dlm_helpers.transformer import Runner
-from dlm_helpers.transformer.fast.int8 import kernels, runner
+from dlm_helpers.transformer.fast.int8 import operators, runner
 from dlm_helpers.transformer.fast.int8.runner import Int8Runner
 from dlm_helpers.transformer.fast.int8.weights import quantize, rotate_stream
 
@@ -87,8 +87,8 @@ def test_a_cached_opening_saves_its_tokens_and_changes_nothing(monkeypatch):
 
 
 def test_the_kernels_in_use_do_not_saturate_at_full_scale():
-    assert kernels.full_scale_product(unsigned_weights=True) == pytest.approx(1)
-    assert kernels.full_scale_product(kernels.signed_weights_saturate()) == pytest.approx(1)
+    assert operators.full_scale_product(unsigned_weights=True) == pytest.approx(1)
+    assert operators.full_scale_product(operators.signed_weights_saturate()) == pytest.approx(1)
 
 
 def test_the_path_for_processors_without_vnni_is_near_fp32(monkeypatch):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ... import Runner, Transformer
-from ...positions import encoding_table
-from ...trees import tree_layout
+from ...config import encoding_table
+from ...steps import tree_layout
 from .graph import PassGraph, cache_names
-from .kernels import signed_weights_saturate, start
+from .operators import signed_weights_saturate, start
 from .weights import rotate_stream
 
 Rows = list[list[int]]
