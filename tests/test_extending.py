@@ -95,8 +95,8 @@ def test_a_subclass_is_treated_like_its_parent(models):
     assert models["joint"].decoder("pairwise", effort="low") == Pairwise(threshold=0.5, block_size=8)
 
 
-def test_any_object_with_passes_decodes_and_races(models):
-    class Sevens:
+def test_a_decoder_with_only_passes_decodes_and_races(models):
+    class Sevens(dlm.Decoder):
         def passes(self, model, rows, sampler):
             for row in rows:
                 assert row.prompt == models["joint"].encode_prompt("a ")  # its last space too

@@ -40,7 +40,7 @@ def test_a_shared_run_has_no_ngrams_and_no_path_and_compare_counts_them_again(ru
     assert str(tiny("llama")[0].parent) not in (shared / "config.json").read_text()
     model = dlm.load(shared, "cpu")
     assert not model.traits.ngrams
-    assert dlm.measure.exam.Exam([model], PAIRS, None, 5, 0).ngrams(model) == table
+    assert dlm.measure.evaluation.Evaluation([model], PAIRS, None, 5, 0).ngrams(model) == table
 
     monkeypatch.setenv("DLM_CACHE", str(tmp_path / "another machine's"))
     with pytest.raises(FileNotFoundError, match="give base="):

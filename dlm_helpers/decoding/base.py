@@ -1,4 +1,4 @@
-"""What every decoder is: a generator of passes, which says itself what it needs of a model and what it offers."""
+"""The base class of decoders. A decoder is a generator of passes, which declares what it needs and supports."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ Settings = dict[str, Any]
 
 
 class Ability(StrEnum):
-    """What a model can do for a decoder."""
+    """Names something that a decoder may need of a model."""
 
     NEXT_TOKEN = "an autoregressive mode"
     MASKS = "a denoiser of masks"
@@ -27,21 +27,21 @@ class Ability(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What a decoder may know of a trained model, to suit its settings to it."""
+    """Describes a trained model, so that a decoder can choose settings that suit it."""
 
     abilities: frozenset[Ability]
     attention: str  # over finished text: "causal", "block" or "full"
     block_size: int  # of the noisy blocks that it was trained on
-    draft_length: int  # the longest that is likely to pay
+    draft_length: int  # the longest draft that is likely to save time
     ngrams: NgramTable  # counted from its training text
     answers: bool  # whether it answers prompts, and does not continue text
-    settled: bool  # whether a prompt decides nearly every token of its answer
+    deterministic: bool  # whether a prompt decides nearly every token of its answer
     allows_stale_cache: bool
     in_order: bool = False  # whether it should reveal a block from the left
 
 
 class Effort(NamedTuple):
-    """One level of the effort dial."""
+    """Holds the settings of one level of reasoning effort."""
 
     threshold: float  # the confidence that reveals a mask
     reviews: int | None  # the passes that only edit; None turns editing off
@@ -49,14 +49,14 @@ class Effort(NamedTuple):
 
 
 class Decoder:
-    """Subclass it as a frozen dataclass, whose fields are its settings, and write `passes`."""
+    """Turns a model's logits into text. Subclass it as a frozen dataclass of settings, and write `passes`."""
 
     needs: ClassVar[frozenset[Ability]] = frozenset()
     lossless: ClassVar[bool] = False  # whether its text is the AR mode's own
     revises: ClassVar[bool] = True  # whether it can start from a draft
     keeps_constraints: ClassVar[bool] = False
-    keeps_first_tokens: ClassVar[bool] = False  # whether it heeds `Row.first_tokens`, as `feed` and the readers do
-    keeps_controls: ClassVar[bool] = False  # whether it heeds a row's grammar, penalty and logprobs, as `feed` does
+    keeps_first_tokens: ClassVar[bool] = False  # whether it heals tokens by `Row.first_tokens`, as `feed` does
+    keeps_controls: ClassVar[bool] = False  # whether it applies a row's grammar, penalty and logprobs, as `feed` does
     takes_predictions: ClassVar[bool] = False  # whether it drafts from `Row.prediction`
     slides: ClassVar[bool] = False  # whether its text may be longer than the context
 
@@ -65,19 +65,19 @@ class Decoder:
         raise NotImplementedError
 
     def usual_settings(self, traits: Traits) -> Settings:
-        """Those that a model gives it when it is asked for by name."""
+        """Return the settings that it gets when a model is asked for it by name."""
         return {}
 
     def effort_settings(self, effort: Effort) -> Settings:
-        """Empty if effort changes nothing."""
+        """Return the settings for a level of effort, or none if effort changes nothing."""
         return {}
 
     def tuning_grid(self, traits: Traits, sampled: bool) -> list[Settings]:
-        """The settings to try on validation prompts, before a race."""
+        """Return the settings to try on validation prompts before a race."""
         return []
 
     def fitted_to(self, traits: Traits) -> "Decoder":
-        """With whatever it leaves to the model filled in."""
+        """Return the decoder with every setting that it leaves to the model filled in."""
         return self
 
     def with_settings(self, **settings: Any) -> Self:
@@ -88,7 +88,7 @@ class Decoder:
 
 
 class Lossless(Decoder):
-    """The AR mode has the last word on every token."""
+    """A decoder whose every token is verified by the AR mode, so that it writes that mode's own text."""
 
     needs = frozenset({Ability.NEXT_TOKEN})
     lossless = True
@@ -98,18 +98,7 @@ class Lossless(Decoder):
     revises = False
 
 
-class Borrowed(Decoder):
-    """Any other object that has `passes`."""
-
-    def __init__(self, decoder: Any) -> None:
-        self.decoder = decoder
-        vars(self).update({offer: getattr(decoder, offer, False) for offer in ("keeps_constraints", "slides")})
-
-    def passes(self, model: Any, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        yield from self.decoder.passes(model, rows, sampler)
-
-
-def as_decoder(decoder: Any) -> Decoder:
-    if isinstance(decoder, type) or not hasattr(decoder, "passes"):
-        raise ValueError(f"decoder must be a name or a decoder object, such as dlm.Diffusion(), not {decoder!r}")
-    return decoder if isinstance(decoder, Decoder) else Borrowed(decoder)
+def require_decoder(decoder: object) -> Decoder:
+    if not isinstance(decoder, Decoder):
+        raise ValueError(f"decoder must be a name or a decoder object, whose class extends Decoder, not {decoder!r}")
+    return decoder

@@ -1,4 +1,4 @@
-"""Decoders that verify a tree of drafts in each pass. Their text is the AR mode's own."""
+"""Lossless decoders that verify a tree of drafted tokens in each pass."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -6,10 +6,10 @@ from typing import Any
 
 from .base import LONGEST_BLOCK, Ability, Decoder, Lossless, Settings, Traits
 from .checks import require_count, require_share
+from .costs import CostModel, Costs, measured_costs
 from .forest import CHILDREN, DrafterTreeProposer, MaskTreeProposer, NgramTreeProposer, TreeProposer
 from .loop import open_drafting, open_session
 from .ngrams import NgramDrafter, NgramTable
-from .pace import Costs, Pace, measured_costs
 from .proposers import DrafterForecasts
 from .protocols import CachedModel, DraftingModel, DraftPlan
 from .record import Row
@@ -23,7 +23,7 @@ NGRAM_CONTEXT = 6
 
 @dataclass(frozen=True, kw_only=True)
 class PromptLookup(Lossless):
-    """Drafts of any length, copied from the text or from a prediction, for as far as they are likely to pay.
+    """Copies drafts from the text or from a prediction, for as far as they are likely to save time.
 
     `token_cost` is the time that a further token adds to a pass of one, as a share of it. None measures it.
     """
@@ -37,23 +37,23 @@ class PromptLookup(Lossless):
         if self.token_cost is not None:
             require_share("token_cost", self.token_cost)
 
-    def pace(self, model: Any, rows: list[Row], expected: int = 0) -> Pace:
+    def cost_model(self, model: Any, rows: list[Row], expected: int = 0) -> CostModel:
         drafter_cost = USUAL_DRAFT_COST if hasattr(model, "open_drafting") else 0.0
         costs = measured_costs(model) if self.token_cost is None else Costs(self.token_cost, drafter_cost)
-        return Pace(costs, len(rows), expected)
+        return CostModel(costs, len(rows), expected)
 
-    def tree_of(self, model: Any, rows: list[Row]) -> tuple[list[Row], Pace, int, bool]:
+    def tree_arguments(self, model: Any, rows: list[Row]) -> tuple[list[Row], CostModel, int, bool]:
         """Return the arguments that every `TreeProposer` takes."""
-        return rows, self.pace(model, rows), self.size, getattr(model, "reads_trees", False)
+        return rows, self.cost_model(model, rows), self.size, getattr(model, "reads_trees", False)
 
     def passes(self, model: Any, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         session = open_session(model, rows, self.size)
-        return draft_and_verify(session, TreeProposer(*self.tree_of(model, rows)), rows, sampler)
+        return draft_and_verify(session, TreeProposer(*self.tree_arguments(model, rows)), rows, sampler)
 
 
 @dataclass(frozen=True, kw_only=True)
 class NgramTree(PromptLookup):
-    """The guesses of `NgramDrafting` join the copies, each with the probability `chance`. It is a drafter's control."""
+    """Adds the guesses of `NgramDrafting` to the tree, each with probability `chance`. It is a drafter's control."""
 
     chance: float = 0.8
     shortest_own: int = 3
@@ -72,13 +72,13 @@ class NgramTree(PromptLookup):
 
     def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         drafters = [NgramDrafter(self.table or {}, NGRAM_CONTEXT, self.shortest_own) for _ in rows]
-        proposer = NgramTreeProposer(*self.tree_of(model, rows), drafters=drafters, chance=self.chance)
+        proposer = NgramTreeProposer(*self.tree_arguments(model, rows), drafters=drafters, chance=self.chance)
         return draft_and_verify(open_session(model, rows, self.size), proposer, rows, sampler)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftedTree(PromptLookup):
-    """A drafter gives the probability of each path, and the likeliest paths join the copies.
+    """Adds a drafter's likeliest paths to the tree of copies.
 
     A position that is less sure than `confidence` waits for the drafter's next pass. With `block_size=1`, the drafter
     writes one token a pass, as an AR model would.
@@ -96,18 +96,18 @@ class DraftedTree(PromptLookup):
 
     def passes(self, model: DraftingModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         session = open_drafting(model, rows, self.size)
-        pace = self.pace(model, rows, model.drafter_block if model.whole_answers else 0)
+        costs = self.cost_model(model, rows, model.drafter_block if model.whole_answers else 0)
         forecasts = DrafterForecasts(session, rows, model.whole_answers)
         plan = DraftPlan(CHILDREN, self.confidence, self.block_size)
         proposer = DrafterTreeProposer(
-            rows, pace, self.size, session.reads_trees, forecasts=forecasts, plan=plan, block_size=model.drafter_block
+            rows, costs, self.size, session.reads_trees, forecasts=forecasts, plan=plan, block_size=model.drafter_block
         )
         return draft_and_verify(session, proposer, rows, sampler)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftTree(PromptLookup):
-    """A joint model's own diffusion mode drafts in every other pass, and its likeliest paths join the copies."""
+    """Adds the likeliest paths of a joint model's diffusion mode, which drafts in every other pass, to the copies."""
 
     draft_length: int = 8
     needs = frozenset({Ability.NEXT_TOKEN, Ability.MASKS})
@@ -120,10 +120,10 @@ class DraftTree(PromptLookup):
         return {"draft_length": traits.draft_length}
 
     def fitted_to(self, traits: Traits) -> Decoder:
-        """A model that has a drafter leaves the drafts to that."""
+        """Return `DraftedTree` for a model that has a drafter."""
         return DraftedTree(size=self.size, token_cost=self.token_cost) if Ability.DRAFTER in traits.abilities else self
 
     def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         session = open_session(model, rows, self.size + self.draft_length)
-        proposer = MaskTreeProposer(*self.tree_of(model, rows), sampler=sampler, length=self.draft_length)
+        proposer = MaskTreeProposer(*self.tree_arguments(model, rows), sampler=sampler, length=self.draft_length)
         return draft_and_verify(session, proposer, rows, sampler)

@@ -1,4 +1,4 @@
-"""Decoders whose text is the causal model's own: with no draft, an n-gram draft, or a diffusion draft."""
+"""Lossless decoders that verify a chain of drafted tokens, and the AR decoder that they must match."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from .trees import Forecast
 
 @dataclass(frozen=True)
 class Autoregressive(Lossless):
-    """One token a pass, with a KV cache."""
+    """Writes one token in each pass, with a KV cache."""
 
     def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         session = open_session(model, rows)
@@ -34,7 +34,7 @@ class Autoregressive(Lossless):
 
 @dataclass(frozen=True, kw_only=True)
 class NgramDrafting(Lossless):
-    """AR decoding that also checks `draft_length` guessed tokens in each pass.
+    """Decodes autoregressively, and verifies `draft_length` tokens that n-grams guess in each pass.
 
     A token is kept when the model's own draw equals the guess, so sampling keeps its distribution too.
     """
@@ -51,10 +51,10 @@ class NgramDrafting(Lossless):
         require_count("shortest_own", self.shortest_own)
 
     def usual_settings(self, traits: Traits) -> Settings:
-        return {"draft_length": 7 if traits.answers else 3, "shortest_own": 6 if traits.settled else 1}
+        return {"draft_length": 7 if traits.answers else 3, "shortest_own": 6 if traits.deterministic else 1}
 
     def tuning_grid(self, traits: Traits, sampled: bool) -> list[Settings]:
-        """Sampling accepts few tokens, so only greedy drafts may be long."""
+        """Return short drafts for sampling, which accepts few tokens, and longer ones for greedy decoding."""
         lengths = (1, 3, 7) if sampled else (3, 7, 15, 31)
         shortest = (1, 6) if traits.ngrams and not sampled else (1,)
         return [{"draft_length": length, "shortest_own": own} for length in lengths for own in shortest]
@@ -70,7 +70,7 @@ class NgramDrafting(Lossless):
 
 @dataclass(frozen=True, kw_only=True)
 class Speculative(Lossless):
-    """Diffusion drafts a block in one pass, and the same network verifies it causally in the next."""
+    """Drafts a block by diffusion in one pass, and verifies it causally with the same network in the next."""
 
     draft_length: int = 8
     needs = frozenset({Ability.NEXT_TOKEN, Ability.MASKS})
@@ -86,7 +86,7 @@ class Speculative(Lossless):
         return [{"draft_length": length} for length in sorted(lengths)]
 
     def fitted_to(self, traits: Traits) -> Decoder:
-        """A model that has a drafter leaves the drafts to that."""
+        """Return `Drafted` for a model that has a drafter."""
         return Drafted(draft_length=self.draft_length) if Ability.DRAFTER in traits.abilities else self
 
     def passes(self, model: CachedModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
@@ -96,10 +96,10 @@ class Speculative(Lossless):
 
 @dataclass(frozen=True, kw_only=True)
 class Overlapped(Lossless):
-    """Each pass reads a draft causally, and masks after it. It bets that the whole draft will be accepted.
+    """Verifies a draft and writes the next in the same pass, by appending masks to the draft.
 
-    If it is, the masks have drafted what follows. If not, they are wasted, and the next pass only drafts. To win the
-    bet more often, a draft ends where the drafter's confidence in all of it falls below `threshold`.
+    The masks are of use only if the whole draft is accepted, and otherwise the next pass only drafts. To make that
+    likelier, a draft ends where the probability of all its tokens falls below `threshold`.
     """
 
     draft_length: int = 8
@@ -111,7 +111,7 @@ class Overlapped(Lossless):
         require_share("threshold", self.threshold)
 
     def usual_settings(self, traits: Traits) -> Settings:
-        return {"draft_length": traits.draft_length, "threshold": 0.3 if traits.settled else 0.1}
+        return {"draft_length": traits.draft_length, "threshold": 0.3 if traits.deterministic else 0.1}
 
     def tuning_grid(self, traits: Traits, sampled: bool) -> list[Settings]:
         lengths = sorted({max(2, traits.block_size // 2), max(2, traits.block_size)})
@@ -128,7 +128,7 @@ CHOICES = 32  # the most tokens that an unverified drafter draws among
 
 @dataclass(frozen=True, kw_only=True)
 class Drafted(Lossless):
-    """A drafter proposes a chain of tokens, and the model's next pass verifies it. Only the model's passes count.
+    """Verifies a chain of tokens that a drafter proposes. Only the model's passes count.
 
     A draft ends where the drafter's confidence in all of it falls below `threshold`. A token is kept when the model's
     own draw equals it, so sampling keeps its distribution too.
@@ -160,7 +160,7 @@ class Drafted(Lossless):
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterAlone(Decoder):
-    """A drafter of whole answers writes by diffusion, and the model checks nothing. The drafter's passes count.
+    """Lets a drafter of whole answers write by diffusion, with no verification. The drafter's passes count.
 
     Each pass reveals its block from the left, up to the first position whose top probability is under `threshold`.
     """
@@ -179,7 +179,7 @@ class DrafterAlone(Decoder):
         return [{"threshold": threshold} for threshold in (0.5, 0.9, 0.99)]
 
     def confident_prefix(self, forecast: Forecast, sampler: Sampler) -> list[int]:
-        """Draw a block's tokens, independently. Only the likeliest has a forecast after it."""
+        """Draw a block's tokens independently, while they reach the threshold and the drafter has a forecast."""
         tokens: list[int] = []
         while (offered := forecast(tuple(tokens))) and (not tokens or max(offered.values()) >= self.threshold):
             choice = 0 if sampler.greedy else int(sampler.sample(torch.tensor(list(offered.values())).log()))
@@ -188,7 +188,7 @@ class DrafterAlone(Decoder):
 
     def passes(self, model: DraftingModel, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         session = open_drafting(model, rows)
-        plan = DraftPlan(children=1 if sampler.greedy else CHOICES, least_for_pass=math.inf)
+        plan = DraftPlan(children=1 if sampler.greedy else CHOICES, min_prob_for_pass=math.inf)
         while active := open_rows(rows):
             for b, row in active:
                 row.advance(self.confident_prefix(session.forecast(b, row.tokens, plan), sampler))

@@ -22,7 +22,7 @@ def require_share(name: str, value: Any) -> None:
 
 
 def require_flags(**flags: Any) -> None:
-    """The string "no" is true to Python, so only a boolean will do."""
+    """Raise unless each value is a boolean. Python would take the string "no" for true."""
     for name, value in flags.items():
         if is_number(value) or value not in (True, False):
             raise ValueError(f"{name} must be True or False, not {value!r}")

@@ -1,4 +1,4 @@
-"""Writing only what an automaton allows, a block at a time (after DINGO).
+"""Constrained decoding of a block at a time, under a finite automaton (after DINGO).
 
 A pass predicts its K positions independently, and a token that is allowed alone may clash with its neighbours. So the
 block is chosen as a whole, by dynamic programming over positions and the automaton's S states.
@@ -16,8 +16,8 @@ START = 0
 NEVER = 2**40
 
 
-def gathered(values: Tensor, groups: Tensor, count: int, best: bool) -> Tensor:
-    """Log-weights (..., N) -> (..., count): each group's largest if `best`, and else its total."""
+def reduce_groups(values: Tensor, groups: Tensor, count: int, best: bool) -> Tensor:
+    """Reduce log-weights (..., N) to (..., count): each group's maximum if `best`, and otherwise its log-sum-exp."""
     empty = values.new_full((*values.shape[:-1], count), -torch.inf)
     top = empty.scatter_reduce(-1, groups.expand_as(values), values, "amax")
     if best:
@@ -78,34 +78,34 @@ class Constraint:
         """Carry log-weights of states (S,) along arcs (K, A), one position at a time -> (K + 1, S)."""
         weights = [first]
         for position in arcs:
-            weights.append(gathered(weights[-1][leaving] + position, reaching, len(first), best))
+            weights.append(reduce_groups(weights[-1][leaving] + position, reaching, len(first), best))
         return torch.stack(weights)
 
     def choose(self, log_p: Tensor, state: int, spare: int, sampler: Sampler) -> tuple[list[int], Tensor]:
-        """The likeliest block, or one drawn exactly, among those after which `spare` more tokens can end a match.
+        """Return the likeliest block, or an exact sample, among those after which `spare` tokens can finish a match.
 
-        log_p is (K, V). Also returns each token's log-weight (K, V) over those blocks.
+        `log_p` is (K, V). The second result is each token's log-weight (K, V) over those blocks.
         """
         best = sampler.greedy
         (S, V) = self.moves.shape
-        arcs = gathered(log_p[:, self._member_token], self._member_class, self._classes, best)[:, self._class]
+        arcs = reduce_groups(log_p[:, self._member_token], self._member_class, self._classes, best)[:, self._class]
         can_finish = (self.distance <= spare).double().log()
         ahead = self.sweep(arcs.flip(0), can_finish, self._target, self._source, best).flip(0)
         if ahead[0, state] == -torch.inf:
             raise ValueError("no text both matches the constraint and keeps the tokens that are given")
         behind = self.sweep(arcs, (torch.arange(S) == state).double().log(), self._source, self._target, best)
-        through = gathered(behind[:-1, self._source] + ahead[1:, self._target], self._class, self._classes, best)
+        through = reduce_groups(behind[:-1, self._source] + ahead[1:, self._target], self._class, self._classes, best)
         tokens = []
         for position, rest in zip(log_p, ahead[1:], strict=True):
             weights = position + rest[self.moves[state]]
             tokens.append(int(weights.argmax() if best else sampler.draw(weights.softmax(-1))))
             state = self.state_after(tokens[-1:], state)
-        return tokens, log_p + gathered(through[:, self._member_class], self._member_token, V, best)
+        return tokens, log_p + reduce_groups(through[:, self._member_class], self._member_token, V, best)
 
     def complete(
         self, logits: Tensor, before: Sequence[int], block: list[int], spare: int, sampler: Sampler
     ) -> tuple[list[int], Tensor]:
-        """Fill the masks of a block that follows the tokens `before`. Returns it, and logits that know the constraint.
+        """Fill the masks of a block that follows `before`. Return it, and logits that reflect the constraint.
 
         Masks past the end of `logits` (K, V) may be anything.
         """
@@ -130,7 +130,7 @@ class Constraint:
 
 
 class WithinBudget:
-    """A constraint as a `Grammar`. It allows only tokens after which a match can be finished within the budget."""
+    """Presents a constraint as a `Grammar`, which allows only tokens that leave a match within the budget."""
 
     def __init__(self, constraint: Constraint, budget: int) -> None:
         self.constraint = constraint

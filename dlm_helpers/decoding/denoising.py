@@ -1,4 +1,4 @@
-"""The denoising loop: decoding by diffusion alone."""
+"""The denoising loop, which decodes by diffusion alone, and the choice among its fillings of a gap."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -28,15 +28,19 @@ from .rules import Rule, confidence_threshold, confident_prefix, picks_of
 from .sampling import Sampler
 
 
-class Proposal(NamedTuple):
+class Candidates(NamedTuple):
+    """Holds what a pass would write at each open position."""
+
     logits: Tensor  # (B, K, V), for a rule to judge by
     draw: Callable[[], Blocks]  # a token for each mask
 
 
-def propose(logits: Tensor, rows: list[Row], blocks: Blocks, sampler: Sampler, aligned: int | None = None) -> Proposal:
-    """Whichever of the tokens are kept, a constrained row can still be finished."""
+def candidates_for(
+    logits: Tensor, rows: list[Row], blocks: Blocks, sampler: Sampler, aligned: int | None = None
+) -> Candidates:
+    """Draw a token for each mask, such that a constrained row can be finished whichever of them are kept."""
     if not any(row.constraint for row in rows):
-        return Proposal(sampler.without_mask(logits), lambda: sampler.sample(logits).tolist())
+        return Candidates(sampler.without_mask(logits), lambda: sampler.sample(logits).tolist())
     drawn = [block.copy() for block in blocks]
     seen = logits.clone()
     for b, (row, block) in enumerate(zip(rows, blocks, strict=True)):
@@ -47,7 +51,7 @@ def propose(logits: Tensor, rows: list[Row], blocks: Blocks, sampler: Sampler, a
                 logits[b, :K], row.tokens, known, row.room - len(known), sampler
             )
             drawn[b][:K] = tokens[:K]
-    return Proposal(seen, lambda: drawn)
+    return Candidates(seen, lambda: drawn)
 
 
 USUAL_BLOCK = 32
@@ -55,7 +59,7 @@ USUAL_BLOCK = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Diffusion(Decoder):
-    """Diffusion alone: each pass reveals the masks that a rule picks, in a block that begins at the first mask.
+    """Decodes by diffusion alone: each pass reveals the masks that a rule picks, in a block from the first mask on.
 
     With `cache`, the text before the block is cached exactly, as the joint and block objectives allow. Without, a
     denoiser reads the whole canvas in every pass, as MDLM trains it, or in one of every `approximate_cache` passes.
@@ -96,7 +100,7 @@ class Diffusion(Decoder):
         return [] if self.rule else [{"threshold": threshold} for threshold in (0.5, 0.7, 0.9, 0.99)]
 
     def fitted_to(self, traits: Traits) -> Decoder:
-        """Only a block-causal model leaves a choice of cache."""
+        """Take the model's block size, and the cache that its attention allows."""
         if self.approximate_cache and not traits.allows_stale_cache:
             raise ValueError(
                 "approximate_cache is for an 'mdlm' text model trained from scratch, such as 'python-mdlm'"
@@ -112,8 +116,8 @@ class Diffusion(Decoder):
         read = self.reader(model, rows, K, mask_id)
         blocks = [row.block([], K, mask_id) for row in rows]
         while active := open_rows(rows):
-            proposal = propose(read(blocks), rows, blocks, sampler, aligned)
-            blocks = reveal(rule, proposal, rows, blocks, sampler, aligned)
+            candidates = candidates_for(read(blocks), rows, blocks, sampler, aligned)
+            blocks = reveal(rule, candidates, rows, blocks, sampler, aligned)
             for b, row in active:
                 filled = [*blocks[b], mask_id].index(mask_id)
                 row.advance(blocks[b][:filled], pending=blocks[b][filled:])
@@ -138,12 +142,12 @@ class Diffusion(Decoder):
 
 
 def useful_length(row: Row, block: list[int], aligned: int | None = None) -> int:
-    """How much of a block matters: what is within reach, up to and including an end token."""
+    """Return how many of a block's positions matter: those within reach, up to and including an end token."""
     return min(reach(row, aligned), len(block), [*block, row.end_id].index(row.end_id) + 1)
 
 
 def reveal(
-    rule: Rule, proposal: Proposal, rows: list[Row], blocks: Blocks, sampler: Sampler, aligned: int | None = None
+    rule: Rule, candidates: Candidates, rows: list[Row], blocks: Blocks, sampler: Sampler, aligned: int | None = None
 ) -> Blocks:
     """Fill in the masks that `rule` picks, or the first if it picks none, so that decoding always ends."""
     mask_id = require_mask(sampler)
@@ -155,30 +159,31 @@ def reveal(
         given = len(row.opening_draft) - row.opening_draft.count(mask_id)
         written = row.budget - row.block(block, row.room, mask_id).count(mask_id) - given
         shares.append(written / max(row.budget - given, 1))
-    open_masks = torch.tensor(masked, device=proposal.logits.device)
-    progress = torch.tensor(shares, device=proposal.logits.device)
-    picked = picks_of(rule, proposal.logits, open_masks, progress, sampler.generator)
+    open_masks = torch.tensor(masked, device=candidates.logits.device)
+    progress = torch.tensor(shares, device=candidates.logits.device)
+    picked = picks_of(rule, candidates.logits, open_masks, progress, sampler.generator)
     revealed = []
-    for block, may, picks, drawn in zip(blocks, masked, picked.tolist(), proposal.draw(), strict=True):
+    for block, may, picks, drawn in zip(blocks, masked, picked.tolist(), candidates.draw(), strict=True):
         chosen = {at for at, pick in enumerate(picks) if pick and may[at]} or {[*may, True].index(True)}
         revealed.append([drawn[at] if at in chosen else token for at, token in enumerate(block)])
     return revealed
 
 
-SEAM = 4  # tokens of the suffix, which must follow naturally from the middle
+SCORED_SUFFIX = 4  # tokens of the suffix, which must follow naturally from the middle
 
 
-def log_chances(model: Denoiser, rows: list[Row], mask_id: int) -> Iterator[Tensor]:
-    """After each pass, the running log p(middle, the suffix's first tokens | the rest) of each finished row.
+def gap_log_likelihoods(model: Denoiser, rows: list[Row], mask_id: int) -> Iterator[Tensor]:
+    """Yield, after each pass, each finished row's running log p(middle, the suffix's first tokens | the rest).
 
     It is the chain rule from left to right, so it can be compared between middles of different lengths.
     """
-    spans = [row.tokens + row.suffix[:SEAM] for row in rows]
+    spans = [row.tokens + row.suffix[:SCORED_SUFFIX] for row in rows]
     totals = torch.zeros(len(rows))
     for at in range(max(map(len, spans))):
         live = [b for b, span in enumerate(spans) if at < len(span)]
         texts = [
-            rows[b].prompt + spans[b][:at] + [mask_id] * (len(spans[b]) - at) + rows[b].suffix[SEAM:] for b in live
+            rows[b].prompt + spans[b][:at] + [mask_id] * (len(spans[b]) - at) + rows[b].suffix[SCORED_SUFFIX:]
+            for b in live
         ]
         logits = model.denoise(padded(texts))[range(len(live)), [len(rows[b].prompt) + at for b in live]]
         totals[live] += logits.log_softmax(-1)[range(len(live)), [spans[b][at] for b in live]].float().cpu()
@@ -186,9 +191,9 @@ def log_chances(model: Denoiser, rows: list[Row], mask_id: int) -> Iterator[Tens
 
 
 @torch.inference_mode()
-def likeliest(model: Denoiser, rows: list[Row], mask_id: int) -> Row:
-    """The best of several fillings of one gap. Its record gains the passes that the others and the choice took."""
-    scores = list(log_chances(model, rows, mask_id))
+def likeliest_filling(model: Denoiser, rows: list[Row], mask_id: int) -> Row:
+    """Return the best of several fillings of one gap, charged with the passes that the others and the choice took."""
+    scores = list(gap_log_likelihoods(model, rows, mask_id))
     best = rows[int(scores[-1].argmax())]
     for _ in range(max(row.passes for row in rows) - best.passes + len(scores)):
         best.advance([])

@@ -1,4 +1,4 @@
-"""Decoders that go back over what they have written."""
+"""Decoders that revise what they have written, by editing tokens or by remasking them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .base import Ability, Decoder, Effort, Settings, Traits
 from .checks import require_count, require_flags, require_share
-from .denoising import USUAL_BLOCK, Diffusion, propose, reveal, useful_length
+from .denoising import USUAL_BLOCK, Diffusion, candidates_for, reveal, useful_length
 from .loop import has_exact_cache, open_rows, require_mask
 from .protocols import Denoiser
 from .readers import canvas_reader
@@ -18,7 +18,7 @@ from .sampling import Sampler
 
 
 def edits(logits: Tensor, block: Tensor, mask_id: int, threshold: float) -> tuple[Tensor, Tensor]:
-    """Where the model is at least `threshold` sure that a visible token is wrong, and what it prefers. Both (B, K).
+    """Return where a visible token is wrong with probability `threshold` or more, and the best tokens. Both are (B, K).
 
     LLaDA 2.1 asks more: that the preferred token itself reaches the threshold, and not all other tokens together.
     """
@@ -29,7 +29,7 @@ def edits(logits: Tensor, block: Tensor, mask_id: int, threshold: float) -> tupl
 
 
 def free_positions(rows: list[Row], size: int) -> Tensor:
-    """(B, size): which of the next positions are in the budget and not frozen."""
+    """Return which of each row's next positions (B, size) are within the budget and not frozen."""
     spans = [range(len(row.tokens), len(row.tokens) + size) for row in rows]
     return torch.tensor(
         [[at < row.budget and at not in row.frozen for at in span] for row, span in zip(rows, spans, strict=True)]
@@ -38,7 +38,7 @@ def free_positions(rows: list[Row], size: int) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Editing(Diffusion):
-    """Each pass fills masks as `Diffusion` does, and overwrites the tokens that it doubts. Needs wrong-token training.
+    """Fills masks as `Diffusion` does, and overwrites the tokens that it doubts. It needs training with wrong tokens.
 
     Once no mask is left, up to `reviews` more passes only edit. With a cache, a token is final when a pass has read it
     and left it alone. Without, the block is the whole answer, and nothing is final until the end.
@@ -70,11 +70,11 @@ class Editing(Diffusion):
             wrong, best = edits(logits, xt, mask_id, self.edit_threshold)
             wrong &= free_positions(rows, K).to(wrong.device)
             if any(row.constraint for row in rows):  # doubted tokens are chosen again together with the masks
-                proposal = propose(logits, rows, xt.masked_fill(wrong, mask_id).tolist(), sampler)
-                best = torch.tensor(proposal.draw(), device=logits.device)
+                candidates = candidates_for(logits, rows, xt.masked_fill(wrong, mask_id).tolist(), sampler)
+                best = torch.tensor(candidates.draw(), device=logits.device)
             else:
-                proposal = propose(logits, rows, blocks, sampler)
-            filled = torch.tensor(reveal(rule, proposal, rows, blocks, sampler), device=logits.device)
+                candidates = candidates_for(logits, rows, blocks, sampler)
+            filled = torch.tensor(reveal(rule, candidates, rows, blocks, sampler), device=logits.device)
             changed = torch.where(wrong, best, filled).tolist()
             for b, row in active:
                 old = blocks[b]
@@ -93,16 +93,19 @@ class Editing(Diffusion):
 
 
 def remdm_chances(a_t: Tensor, a_s: Tensor, rate: float) -> tuple[Tensor, Tensor]:
-    """From the clean share a_t up to a_s: the chance to mask a visible token again, and the chance to reveal a mask."""
+    """Return ReMDM's remasking probability sigma, and the unmasking probability (a_s - (1 - sigma) a_t) / (1 - a_t).
+
+    The step raises the share of clean tokens from a_t to a_s.
+    """
     remask = ((1 - a_s) / a_t.clamp_min(1e-12)).clamp_max(rate)
     return remask, (a_s - (1 - remask) * a_t) / (1 - a_t).clamp_min(1e-12)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Remasking(Decoder):
-    """ReMDM, which needs no training: each of `steps` passes also masks a random share `rate` of the tokens again.
+    """Runs ReMDM, which needs no training: each of `steps` passes also remasks a random share `rate` of the tokens.
 
-    The paper reveals masks at random. `by_confidence` reveals as many, but the surest first.
+    The paper reveals masks at random. `by_confidence` reveals as many, but the most confident first.
     """
 
     steps: int = 64

@@ -1,12 +1,13 @@
-"""Proposing trees: the likeliest paths of copies, and of a forecast from n-grams, the model's masks or a drafter."""
+"""Proposers of trees, which join copies with a forecast from n-grams, the model's masks or a drafter."""
 
 import math
 from statistics import fmean
+from typing import Any
 
 import torch
 
-from .ngrams import NgramDrafter, Prediction, copy_from_text, spelled
-from .pace import Pace
+from .costs import CostModel
+from .ngrams import NgramDrafter, Prediction, copy_from_text, token_string
 from .proposers import DrafterForecasts
 from .protocols import DraftPlan, Grammar
 from .record import Row
@@ -15,7 +16,7 @@ from .speculation import Proposal, Result
 from .trees import NO_FORECAST, Forecast, Path, Tree, grow, independent
 
 CHILDREN = 8  # the most tokens that are tried at one position
-SURE_COPY = 0.85  # a drafter that has seen a less likely copy judges it better than its match's length does
+SURE_COPY = 0.85  # below this probability, a drafter judges a copy better than the length of its match does
 
 
 def within(grammar: Grammar, answer: list[int], chances: dict[int, float]) -> dict[int, float]:
@@ -26,20 +27,20 @@ def within(grammar: Grammar, answer: list[int], chances: dict[int, float]) -> di
 
 
 class TreeProposer:
-    """Proposes a tree of copies, with as many nodes as `pace` says will pay. A subclass adds a `forecast`."""
+    """Proposes a tree of copies, with as many nodes as are likely to save time. A subclass adds a `forecast`."""
 
     sure_copy = 0.0  # a copy from the text that is less likely than this is left to the forecast
     depth_beside_copy = math.inf  # how far the forecast is asked along a sure copy
 
-    def __init__(self, rows: list[Row], pace: Pace, size: int, branches: bool) -> None:
-        """Without `branches`, each tree is a chain."""
+    def __init__(self, rows: list[Row], costs: CostModel, size: int, branches: bool) -> None:
+        """Allow up to `size` nodes in a tree, which is a chain unless `branches` is true."""
         self.rows = rows
-        self.pace = pace
+        self.costs = costs
         self.size = size
         self.branches = branches
         self.predictions = [Prediction(row.prediction) for row in rows]
         self.tentative: list[list[int]] = [[] for _ in rows]  # what the model chose on a side branch
-        self.promised = [0.0] * len(rows)  # how many nodes of each tree should be accepted
+        self.expected = [0.0] * len(rows)  # how many nodes of each tree should be accepted
         self.width = 0  # of the latest pass, beyond one token
 
     def forecast(self, b: int) -> Forecast:
@@ -54,15 +55,15 @@ class TreeProposer:
         lead = lead[:-1] if lead and row.is_end(lead[-1]) else lead
         chances = {}
         if depth > 0 and size > len(lead):
-            chances = grow(self.children(b, answer, depth), size - len(lead), self.pace.floor)
-        self.promised[b] = sum(chances.values())
+            chances = grow(self.children(b, answer, depth), size - len(lead), self.costs.min_accept_prob)
+        self.expected[b] = sum(chances.values())
         return Tree.of([lead[:end] for end in range(1, len(lead) + 1)] + [lead + path for path in chances])
 
     def children(self, b: int, answer: list[int], depth: int) -> Forecast:
         """Join the forecast with the copies from the text and from any prediction, within any grammar."""
         row = self.rows[b]
         forecast = self.forecast(b)
-        own = copy_from_text(spelled(row.prompt + answer), depth)
+        own = copy_from_text(token_string(row.prompt + answer), depth)
         predicted = self.predictions[b].copy(answer, depth)
 
         def children(path: Path) -> dict[int, float]:
@@ -92,19 +93,19 @@ class TreeProposer:
 
     def observe(self, result: Result) -> None:
         accepted = []
-        for b, (chosen, start, columns) in result.verdicts.items():
+        for b, (chosen, start, columns) in result.acceptances.items():
             row = self.rows[b]
             accepted.append(max(len(chosen) - 1 - len(self.tentative[b]), 0))
             beyond = start + len(columns) + 1 - len(row.prompt) - len(row.tokens)
             self.tentative[b] = chosen[-beyond:] if beyond > 0 else []
-        self.pace.record(self.width, fmean(self.promised[b] for b in result.verdicts), fmean(accepted))
+        self.costs.record(self.width, fmean(self.expected[b] for b in result.acceptances), fmean(accepted))
 
 
 class NgramTreeProposer(TreeProposer):
     """Adds the guesses of n-grams, each with one probability."""
 
-    def __init__(self, *tree: object, drafters: list[NgramDrafter], chance: float) -> None:
-        super().__init__(*tree)  # type: ignore[arg-type]
+    def __init__(self, *tree: Any, drafters: list[NgramDrafter], chance: float) -> None:
+        super().__init__(*tree)
         self.drafters = drafters
         self.chance = chance
 
@@ -117,8 +118,8 @@ class NgramTreeProposer(TreeProposer):
 class MaskTreeProposer(TreeProposer):
     """Adds what the model predicts for a block of masks, which takes every other pass."""
 
-    def __init__(self, *tree: object, sampler: Sampler, length: int) -> None:
-        super().__init__(*tree)  # type: ignore[arg-type]
+    def __init__(self, *tree: Any, sampler: Sampler, length: int) -> None:
+        super().__init__(*tree)
         self.sampler = sampler
         self.length = length
         self.forecasts: dict[int, Forecast] = {}
@@ -127,7 +128,7 @@ class MaskTreeProposer(TreeProposer):
         return self.forecasts.get(b, NO_FORECAST)
 
     def propose(self, rows: list[Row]) -> list[Proposal]:
-        if not self.forecasts and self.pace.may_draft():
+        if not self.forecasts and self.costs.may_draft():
             return self.proposals(0, self.length)  # the masks follow only the tentative tokens
         return self.proposals(self.size)
 
@@ -137,7 +138,7 @@ class MaskTreeProposer(TreeProposer):
         if result.mask_logits.shape[1]:
             logits = self.sampler.without_mask(result.mask_logits)[:, 1:]  # the AR mode chose the first mask's token
             chances, tokens = logits.softmax(-1, dtype=torch.float32).topk(min(CHILDREN, logits.shape[-1]))
-            for b, (_, start, columns) in result.verdicts.items():
+            for b, (_, start, columns) in result.acceptances.items():
                 row = self.rows[b]
                 forced = max(len(row.prompt) + len(row.tokens) - (start + len(columns) + 1), 0)
                 positions = zip(tokens[b, forced:].tolist(), chances[b, forced:].tolist(), strict=True)
@@ -147,8 +148,8 @@ class MaskTreeProposer(TreeProposer):
 class DrafterTreeProposer(TreeProposer):
     """Adds a drafter's likeliest paths. The drafter goes on for as long as the expected gain beats its cost."""
 
-    def __init__(self, *tree: object, forecasts: DrafterForecasts, plan: DraftPlan, block_size: int) -> None:
-        super().__init__(*tree)  # type: ignore[arg-type]
+    def __init__(self, *tree: Any, forecasts: DrafterForecasts, plan: DraftPlan, block_size: int) -> None:
+        super().__init__(*tree)
         self.forecasts = forecasts
         self.plan = plan
         self.depth_beside_copy = block_size
@@ -159,14 +160,16 @@ class DrafterTreeProposer(TreeProposer):
     def forecast(self, b: int) -> Forecast:
         if not self.drafting:
             return NO_FORECAST
-        least = {"least_for_step": self.pace.least_for_step, "least_for_pass": self.pace.least_for_pass(self.gain)}
-        return self.forecasts.forecast(b, self.plan._replace(**least))  # type: ignore[arg-type]
+        plan = self.plan._replace(
+            min_prob_for_step=self.costs.min_prob_for_step, min_prob_for_pass=self.costs.min_prob_for_pass(self.gain)
+        )
+        return self.forecasts.forecast(b, plan)
 
     def propose(self, rows: list[Row]) -> list[Proposal]:
-        self.drafting = bool(self.forecasts.answers) and self.pace.may_draft()
-        before = sum(len(row.sketches) for row in rows)
+        self.drafting = bool(self.forecasts.answers) and self.costs.may_draft()
+        before = sum(len(row.drafter_passes) for row in rows)
         proposals = self.proposals(self.size)
-        self.pace.pay_for_drafts(max((sum(len(row.sketches) for row in rows) - before) / len(rows) - 1, 0))
+        self.costs.pay_for_drafts(max((sum(len(row.drafter_passes) for row in rows) - before) / len(rows) - 1, 0))
         return proposals
 
     def observe(self, result: Result) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .base import Ability, Decoder, Effort, Settings, Traits
 from .checks import require_count
-from .denoising import propose
+from .denoising import candidates_for
 from .loop import require_mask
 from .protocols import Scorer
 from .readers import canvas_of, padded, take
@@ -19,9 +19,10 @@ METHODS = ("tweedie", "euler")
 
 
 def jump_weights(scores: Tensor, xt: Tensor, kept: float, absorbing: bool, method: str) -> tuple[Tensor, Tensor]:
-    """One step back, over which the noise keeps a token with probability `kept`. scores is (..., V), and xt (...).
+    """Return the weights of jumping to each token (..., V) and of staying (...), in one reverse step.
 
-    Returns the weights of jumping to each token (..., V), and of staying (...). They sum to 1 unless one was negative.
+    Over the step, the noise keeps a token with probability `kept`. `scores` is (..., V), and `xt` is (...).
+    The weights sum to 1, unless a negative one was clipped.
     """
     V = scores.shape[-1]
     inflow = (xt >= V).double()[..., None] if absorbing else 1 / V  # the chance that a redrawn token becomes xt
@@ -33,7 +34,7 @@ def jump_weights(scores: Tensor, xt: Tensor, kept: float, absorbing: bool, metho
 
 
 def clean_logits(log_s: Tensor, xt: Tensor, t: float) -> Tensor:
-    """Under uniform noise: where each token goes in a Tweedie step that removes all of it."""
+    """Return the logits of the Tweedie step that removes all the remaining uniform noise."""
     xt = xt.to(log_s.device)
     jumps, stay = jump_weights(log_s.double().exp(), xt, 1 - t, False, "tweedie")
     return jumps.scatter(-1, xt[..., None], stay[..., None]).log()
@@ -41,7 +42,7 @@ def clean_logits(log_s: Tensor, xt: Tensor, t: float) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class TauLeaping(Decoder):
-    """`steps` passes over the whole canvas, evenly spaced in the noise level. The last one removes all the noise.
+    """Takes `steps` passes over the whole text, evenly spaced in the noise level. The last removes all the noise.
 
     Temperature and top-p shape where a token jumps to, and in the last step also whether it does.
     A constraint is for uniform noise, and acts on that last step alone.
@@ -82,7 +83,7 @@ class TauLeaping(Decoder):
             if s or model.absorbing:
                 stepped = self.step(log_s, xt, t, s, model.absorbing, sampler, left)
             else:
-                stepped = torch.tensor(propose(clean_logits(log_s, xt, t), rows, given.tolist(), sampler).draw())
+                stepped = torch.tensor(candidates_for(clean_logits(log_s, xt, t), rows, given.tolist(), sampler).draw())
             xt = stepped.cpu().where(given == mask_id, given)
             for row, draft in zip(rows, xt.tolist(), strict=True):
                 row.advance([] if s else draft, pending=draft)

@@ -1,4 +1,4 @@
-"""Driving a decoder, and the steps that all decoders share."""
+"""Driving a decoder, and the steps that decoders share: opening a cache, running a pass and processing logits."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import Decoder, as_decoder
+from .base import Decoder, require_decoder
 from .checks import require_count
 from .constraints import Constraint, WithinBudget
 from .protocols import CachedModel, Denoiser, DraftingModel, DraftingSession, Scorer, Session
@@ -15,23 +15,23 @@ from .record import Row
 from .sampling import Sampler
 
 
-def restrict_first(logits: Tensor, row: Row) -> None:
-    """In place, on the logits (V,) of a row's first new token."""
+def heal_first_token(logits: Tensor, row: Row) -> None:
+    """Restrict the logits (V,) of a row's first new token to its `first_tokens`, in place. This is token healing."""
     allowed = torch.tensor(row.first_tokens, device=logits.device)
     logits.copy_(torch.full_like(logits, -torch.inf).index_copy(0, allowed, logits[allowed]))
 
 
 def penalize(logits: Tensor, text: Sequence[int], penalty: float) -> None:
-    """In place: each token of `text`, however often it occurs, has its logit divided, or multiplied if negative."""
+    """Divide the logit of each token of `text` by the penalty, or multiply it if it is negative, in place."""
     seen = torch.tensor([token for token in set(text) if token < len(logits)], dtype=torch.long, device=logits.device)
     own = logits[seen]
     logits[seen] = torch.where(own < 0, own * penalty, own / penalty)
 
 
-def steer(logits: Tensor, row: Row, draft: list[int]) -> None:
-    """In place, on the logits (V,) of the token that would follow the row's text and then `draft`."""
+def process_logits(logits: Tensor, row: Row, draft: list[int]) -> None:
+    """Apply token healing, the penalty and the grammar, in place, to the logits (V,) that follow `draft`."""
     if row.first_tokens and not row.tokens and not draft:
-        restrict_first(logits, row)
+        heal_first_token(logits, row)
     if row.repetition_penalty != 1:
         penalize(logits, row.prompt + row.tokens + draft, row.repetition_penalty)
     if row.grammar and (allowed := row.grammar.allowed(row.tokens + draft)) is not None:
@@ -39,15 +39,15 @@ def steer(logits: Tensor, row: Row, draft: list[int]) -> None:
         logits[: len(allowed)].masked_fill_(~allowed[: len(logits)].to(logits.device), -torch.inf)
 
 
-def steer_draft(logits: Tensor, row: Row, draft: list[int]) -> None:
-    """In place, on the logits (1 + len(draft), V) that predict each token of a draft, and the one after it."""
+def process_draft_logits(logits: Tensor, row: Row, draft: list[int]) -> None:
+    """Process the logits (1 + len(draft), V) of each token of a draft, and of the one after it, in place."""
     if row.logprobs is not None:
         row.logits = logits.clone()
     for length, own in enumerate(logits):
-        steer(own, row, draft[:length])
+        process_logits(own, row, draft[:length])
 
 
-def is_steered(row: Row) -> bool:
+def has_logit_processors(row: Row) -> bool:
     return bool(
         row.grammar or row.repetition_penalty != 1 or row.logprobs is not None or (row.first_tokens and not row.tokens)
     )
@@ -63,12 +63,12 @@ def require_mask(sampler: Sampler) -> int:
 
 
 def has_exact_cache(model: Any) -> bool:
-    """Under full attention, a token's keys and values change with every token after it."""
+    """Return whether a KV cache is exact. Under full attention, keys and values change with every later token."""
     return hasattr(model, "open") and not getattr(model, "full_attention", False)
 
 
 def open_session(model: CachedModel, rows: list[Row], overrun: int = 0, exact: bool = True) -> Session:
-    """`overrun` is how far a draft may reach past the budget."""
+    """Open an empty cache for the rows, with room for a draft that reaches `overrun` tokens past the budget."""
     if exact and not has_exact_cache(model):
         raise ValueError("this decoder reads finished text causally, and this model has only full attention")
     if not all(row.prompt for row in rows):
@@ -82,16 +82,16 @@ def open_drafting(model: DraftingModel, rows: list[Row], overrun: int = 0) -> Dr
 
 
 def feed(session: Session, rows: list[Row], extra: list[list[int]], noisy: int = 0, keep: int = 1) -> Tensor:
-    """One pass over each open row's uncached tokens, followed by its `extra` ones. Causal logits come steered."""
+    """Run one pass over each open row's uncached tokens and then its `extra` ones. Causal logits are processed."""
     tokens = [[] if row.finish_reason else row.uncached() + more for row, more in zip(rows, extra, strict=True)]
     logits = session(tokens, [row.cached for row in rows], noisy, keep)
     for b, row in enumerate(rows):
-        if is_steered(row) and not row.finish_reason:
+        if has_logit_processors(row) and not row.finish_reason:
             written = len(extra[b])
             if noisy <= written < keep:
-                steer_draft(logits[b, keep - written - 1 : keep - noisy], row, extra[b][: written - noisy])
+                process_draft_logits(logits[b, keep - written - 1 : keep - noisy], row, extra[b][: written - noisy])
             if row.first_tokens and not row.tokens and 0 < written == noisy <= keep:  # a mask predicts it too
-                restrict_first(logits[b, -written], row)
+                heal_first_token(logits[b, -written], row)
     return logits
 
 
@@ -100,7 +100,7 @@ def open_rows(rows: list[Row]) -> list[tuple[int, Row]]:
 
 
 def longest_text(model: Model, decoder: Decoder) -> float:
-    """The model's context, unless the decoder says that it `slides`."""
+    """Return the model's context, or infinity for a decoder with a sliding window."""
     return math.inf if decoder.slides else model.context
 
 
@@ -111,7 +111,7 @@ def start_rows(
     end_id: int | None,
     other_ends: frozenset[int] = frozenset(),
 ) -> list[Row]:
-    """Check a request before any pass is spent on it."""
+    """Return a row for each prompt, after checking that it fits in the context with its budget."""
     for prompt, budget in zip(prompts, budgets, strict=True):
         require_count("max_new_tokens", budget)
         if len(prompt) + budget > context:
@@ -123,7 +123,7 @@ def start_rows(
 
 
 def constrain(rows: list[Row], decoder: Decoder, constraint: Constraint | None) -> list[Row]:
-    """A decoder that cannot keep to the constraint, or a budget too short for it, is refused before any pass."""
+    """Give each row the constraint. Raise if the decoder cannot keep to it, or if a budget is too short for it."""
     if constraint is not None:
         if not decoder.keeps_constraints:
             raise ValueError(
@@ -140,6 +140,7 @@ def constrain(rows: list[Row], decoder: Decoder, constraint: Constraint | None) 
 
 @torch.inference_mode()
 def run_passes(model: Model, decoder: Decoder, rows: list[Row], sampler: Sampler) -> Iterator[None]:
+    """Advance the rows until all are finished, and yield after every pass."""
     if rows:
         yield from decoder.passes(model, rows, sampler)
 
@@ -153,8 +154,8 @@ def decode(
     end_id: int | None = None,
     constraint: Constraint | None = None,
 ) -> list[Row]:
-    """Token ids in, one finished record for each prompt out."""
-    decoder = as_decoder(decoder)
+    """Decode prompts of token ids, and return a finished row for each."""
+    require_decoder(decoder)
     rows = start_rows(prompts, [max_new_tokens] * len(prompts), longest_text(model, decoder), end_id)
     for _ in run_passes(model, decoder, constrain(rows, decoder, constraint), sampler):
         pass

@@ -1,4 +1,4 @@
-"""Drafting with no network: guess that what followed these tokens before will follow them again."""
+"""Drafts that need no network: what followed the text's last tokens before is guessed to follow them again."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Copy(NamedTuple):
         return max(length, 1) / (length + 2)
 
 
-def spelled(tokens: Iterable[int]) -> str:
+def token_string(tokens: Iterable[int]) -> str:
     """Give each token a character, so that Python's string search does the matching."""
     return "".join(map(chr, tokens))
 
@@ -42,22 +42,22 @@ def longest_match(ending: str, source: str, near: int, shortest: int = 1) -> tup
 
 
 def copy_from_text(text: str, length: int, longest: int = LONGEST_MATCH) -> Copy:
-    """Copy what followed the end of a `spelled` text when it last occurred. A match that runs into the end repeats."""
+    """Copy what followed the end of a `token_string` when it last occurred. A match that runs into the end repeats."""
     matched, end = longest_match(text[-longest:], text[:-1], len(text))
     copied = list(map(ord, text[end : end + length]))
     return Copy((copied * length)[:length] if len(copied) < length else copied, matched)
 
 
 class Prediction:
-    """Text that the answer will mostly repeat. After a change, copying resumes at the nearest place that matches."""
+    """Copies from text that the answer will mostly repeat. After a change, it resumes at the nearest match."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self.tokens = list(tokens)
-        self.source = spelled(tokens)
+        self.source = token_string(tokens)
         self.place = 0
 
     def copy(self, answer: list[int], length: int) -> Copy:
-        ending = spelled(answer[-LONGEST_MATCH - 1 :])
+        ending = token_string(answer[-LONGEST_MATCH - 1 :])
         matched, end = longest_match(ending[:-1], self.source, self.place)  # a pass ends on a token that differs
         if matched >= SURE_MATCH:
             self.place = end
@@ -70,7 +70,7 @@ NgramTable = Mapping[tuple[int, ...], int]  # context -> its most frequent next 
 
 
 def count_ngrams(tokens: Tensor, longest: int = 6, limit: int = 12_000) -> dict[tuple[int, ...], int]:
-    """The `limit` contexts of up to `longest` tokens that add most right guesses to those of shorter contexts."""
+    """Return the `limit` contexts of up to `longest` tokens that add most right guesses to those of shorter ones."""
     tokens = tokens.long()
     if len(tokens) <= longest:
         return {}
@@ -95,7 +95,7 @@ def count_ngrams(tokens: Tensor, longest: int = 6, limit: int = 12_000) -> dict[
 
 
 class NgramDrafter:
-    """Guesses for one text, from the longest context found in the text itself or in `table`.
+    """Guesses tokens for one text, from the longest context that is found in the text itself or in `table`.
 
     The table leaves out a long context where a shorter one guesses the same. So a chance match in the text can hide a
     sure guess, unless matches of fewer than `shortest_own` tokens are passed over.
@@ -111,7 +111,7 @@ class NgramDrafter:
     def draft(self, text: list[int], length: int) -> list[int]:
         """Guess up to `length` tokens to follow `text`."""
         known = len(self.text) if text[: len(self.text)] == self.text else 0
-        self.letters = self.letters[:known] + spelled(text[known:])
+        self.letters = self.letters[:known] + token_string(text[known:])
         self.text = text
         source = self.letters[:-1]
         context = tuple(text[-self.longest :])

@@ -34,7 +34,7 @@ class NgramProposer:
 
 
 def likely_lengths(logits: Tensor, threshold: float) -> list[int]:
-    """(B, K, V) -> how many of each row's first tokens are all right with at least this chance, by its own account."""
+    """Return how many of each row's first tokens are all right with this probability, by the logits (B, K, V)."""
     chance = logits.softmax(-1, dtype=torch.float32).amax(-1).cumprod(1)
     return (chance >= threshold).sum(1).tolist()
 
@@ -77,7 +77,7 @@ class MaskProposer:
         """Cut each draft where it becomes unlikely. Masks that followed a rejected token have drafted nothing."""
         parts = []
         for b, (row, draft, length) in enumerate(zip(self.rows, drafts, lengths, strict=True)):
-            accepted = b in result.verdicts and len(result.verdicts[b].chosen) > len(self.proposals[b].tokens)
+            accepted = b in result.acceptances and len(result.acceptances[b].chosen) > len(self.proposals[b].tokens)
             part = draft[: min(length, max(row.room - 1, 0))] if accepted else []
             parts.append(part[: [*part, row.end_id].index(row.end_id) + 1])
         return parts
@@ -87,14 +87,14 @@ class DrafterForecasts:
     """Tells a drafter what each pass accepted, and asks it what follows."""
 
     def __init__(self, session: DraftingSession, rows: list[Row], whole_answers: bool) -> None:
-        """A drafter of `whole_answers` needs no states, so it drafts before the first pass too."""
+        """Start with no answers, unless the drafter writes `whole_answers` and so drafts before the first pass."""
         self.session = session
         self.rows = rows
         self.whole_answers = whole_answers
         self.answers: dict[int, list[int]] = {b: [] for b in range(len(rows)) if whole_answers}  # as the model chose
 
     def observe(self, result: Result) -> None:
-        for b, (chosen, start, columns) in result.verdicts.items():
+        for b, (chosen, start, columns) in result.acceptances.items():
             row = self.rows[b]
             if not row.finish_reason:
                 self.session.remember(b, start, columns)
@@ -108,7 +108,7 @@ class DrafterForecasts:
         answer = self.answers[b]
         forced = tuple(row.tokens[len(answer) :])
         if self.whole_answers:
-            return self.session.forecast(b, [*answer, *forced], plan._replace(show=row.sketch))
+            return self.session.forecast(b, [*answer, *forced], plan._replace(show=row.record_drafter_pass))
         return partial(after, self.session.forecast(b, answer, plan), forced)
 
 

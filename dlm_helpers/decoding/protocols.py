@@ -1,4 +1,4 @@
-"""All that a decoder knows of a model. Anything that has these methods can be decoded.
+"""The interfaces through which a decoder uses a model. Anything that has these methods can be decoded.
 
 A block-causal model also has a `block_size`: each token sees its whole block, and blocks are counted from position 0.
 One that was trained under full attention says so with `full_attention`, and then no decoder trusts its cache.
@@ -18,7 +18,7 @@ from .trees import Forecast
 
 class Session(Protocol):
     def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
-        """One pass. Returns the logits (B, keep, V) of each row's last `keep` tokens.
+        """Run one pass, and return the logits (B, keep, V) of each row's last `keep` tokens.
 
         Row b's tokens take the positions from `starts[b]` on, and replace whatever the cache held from there: a lower
         start is a rollback. They attend causally and predict the next token, except the last `noisy`, which all see
@@ -31,17 +31,17 @@ class CachedModel(Protocol):
     def context(self) -> int: ...
 
     def open(self, rows: int, length: int) -> Session:
-        """An empty cache for `rows` texts of up to `length` tokens. Only drafts reach past `context`."""
+        """Return an empty cache for `rows` texts of up to `length` tokens. Only drafts reach past `context`."""
 
 
 class DraftPlan(NamedTuple):
-    """How much work a drafter should do for one forecast."""
+    """Says how much work a drafter should do for one forecast."""
 
     children: int = 1  # the most tokens that it offers after a path
     confidence: float = 0.8  # a position of a block that is less sure than this waits for the drafter's next pass
     block_size: int | None = None  # if it is to be less than the drafter's own
-    least_for_pass: float = 0.0  # the probability that a path needs, to get a further pass after it
-    least_for_step: float = 0.0  # and to get a step of the sequential head
+    min_prob_for_pass: float = 0.0  # the probability that a path needs, to get a further pass after it
+    min_prob_for_step: float = 0.0  # and to get a step of the sequential head
     show: Callable[[list[int]], None] | None = None  # is given the drafted answer after each pass
 
 
@@ -67,7 +67,7 @@ class Denoiser(Protocol):
     def context(self) -> int: ...
 
     def denoise(self, xt: Tensor) -> Tensor:
-        """xt (B, L) -> logits (B, L, V) of the clean token at each position. Shorter rows end in -1s."""
+        """Return the logits (B, L, V) of the clean token at each position of xt (B, L). Shorter rows end in -1s."""
 
 
 class Scorer(Protocol):
@@ -83,20 +83,20 @@ class Scorer(Protocol):
     def most_noise(self) -> float: ...  # the level t at which sampling starts, just below 1
 
     def log_scores(self, xt: Tensor, t: float) -> Tensor:
-        """xt (B, L) -> (B, L, V): how much likelier xt would be with this token here, as a logarithm."""
+        """Return log p_t(xt with this token here) / p_t(xt), of shape (B, L, V), for xt (B, L)."""
 
 
 class Grammar(Protocol):
-    """What may come next in one row's answer, for decoding from left to right."""
+    """Says what may come next in one row's answer, for decoding from left to right."""
 
     def allowed(self, answer: Sequence[int]) -> Tensor | None:
-        """(V,) booleans, or None if `answer` has already left the grammar. Ids past V are not allowed."""
+        """Return (V,) booleans, or None if `answer` has already left the grammar. Ids past V are not allowed."""
 
     def admits(self, answer: Sequence[int]) -> bool:
-        """Whether `answer` is within the grammar so far. It is far cheaper than `allowed`."""
+        """Return whether `answer` is within the grammar so far. It is far cheaper than `allowed`."""
 
     def forced(self, answer: Sequence[int]) -> int | None:
-        """The next token, if it is the only one allowed."""
+        """Return the next token if it is the only one allowed, and otherwise None."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class PlainDenoiser:
     context: int
 
     def denoise(self, xt: Tensor) -> Tensor:
-        """The network knows no padding, so sequences of each length go through it together."""
+        """Run the sequences of each length together, since the network takes no padding."""
         if isinstance(self.network, nn.Module):
             xt = xt.to(next(self.network.parameters(), xt).device)
         lengths = (xt >= 0).sum(1)
@@ -125,9 +125,9 @@ class PlainDenoiser:
 
 
 def as_denoiser(network: Callable[[Tensor], Any], context: int) -> Denoiser:
-    """Any callable from ids (B, L) to logits (B, L, V), or to an output that has `.logits`, with full attention.
+    """Wrap a callable from ids (B, L) to logits (B, L, V), or to an output with `.logits`, for the decoders.
 
-    `context` is the most tokens that it can read.
+    It must have full attention, and `context` is the most tokens that it can read.
     """
     require_count("context", context)
     return PlainDenoiser(network, context)

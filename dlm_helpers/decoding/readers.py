@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .loop import feed, open_session, restrict_first
+from .loop import feed, heal_first_token, open_session
 from .protocols import CachedModel, Denoiser
 from .record import Row
 
@@ -16,27 +16,27 @@ Reader = Callable[[Blocks], Tensor]
 
 
 def aligned_size(model: Any) -> int | None:
-    """The size of a block-causal model's blocks. Other models let a block begin anywhere."""
+    """Return a block-causal model's block size, or None for a model whose blocks may begin anywhere."""
     return getattr(model, "block_size", None)
 
 
 def reach(row: Row, aligned: int | None) -> int:
-    """How many open positions may be written now: those in the budget and, if blocks are aligned, in this block."""
+    """Return how many open positions may be written now: those in the budget and, if aligned, in this block."""
     return min(row.room, aligned - (len(row.prompt) + len(row.tokens)) % aligned) if aligned else row.room
 
 
 def take(logits: Tensor, rows: list[Row], firsts: list[int], size: int) -> Tensor:
-    """`size` columns of each row, from that of its first open position on. Those past the end mean nothing."""
+    """Return `size` columns of each row's logits, from `firsts` on. Those past the row's end mean nothing."""
     columns = (torch.tensor(firsts)[:, None] + torch.arange(size)).clamp(0, logits.shape[1] - 1)
     taken = logits[torch.arange(len(firsts))[:, None], columns]
     for b, row in enumerate(rows):
         if row.first_tokens and not row.tokens:
-            restrict_first(taken[b, 0], row)
+            heal_first_token(taken[b, 0], row)
     return taken
 
 
 def canvas_of(row: Row, block: list[int], mask_id: int, aligned: int | None = None) -> list[int]:
-    """The row's whole text, with masks wherever nothing is written yet."""
+    """Return the row's whole text, with masks wherever nothing is written yet."""
     room = row.room + (-(len(row.prompt) + row.budget) % aligned if aligned else 0)
     return row.prompt + row.tokens + row.block(block, room, mask_id) + row.suffix
 
@@ -47,7 +47,7 @@ def padded(canvases: Blocks) -> Tensor:
 
 
 def canvas_reader(model: Denoiser, rows: list[Row], mask_id: int) -> Reader:
-    """No cache: every pass reads everything."""
+    """Return a reader with no cache, whose every pass reads the whole text."""
 
     def read(blocks: Blocks) -> Tensor:
         canvases = [canvas_of(*pair, mask_id, aligned_size(model)) for pair in zip(rows, blocks, strict=True)]
@@ -58,13 +58,13 @@ def canvas_reader(model: Denoiser, rows: list[Row], mask_id: int) -> Reader:
 
 
 def sliding_reader(model: CachedModel, rows: list[Row], size: int) -> Reader:
-    """An exact cache, for a model that reads finished text causally: each token is cached once it is final."""
+    """Return a reader with an exact cache, for a model that reads final text causally."""
     session = open_session(model, rows, size)
     return lambda blocks: feed(session, rows, blocks, noisy=size, keep=size)
 
 
 def causal_first_reader(model: CachedModel, rows: list[Row], size: int) -> Reader:
-    """The same, but the last final token predicts the block's first position causally, in the same pass."""
+    """Return a cached reader in which the last final token predicts the block's first position causally."""
     session = open_session(model, rows, size)
 
     def read(blocks: Blocks) -> Tensor:
@@ -78,7 +78,7 @@ def causal_first_reader(model: CachedModel, rows: list[Row], size: int) -> Reade
 
 
 def aligned_reader(model: CachedModel, rows: list[Row], size: int) -> Reader:
-    """An exact cache, for a block-causal model. A finished block is cached by the first pass of the next."""
+    """Return a reader with an exact cache, for a block-causal model. A block is cached by the next one's first pass."""
     session = open_session(model, rows, size)
     cached = [0] * len(rows)
 
@@ -97,9 +97,10 @@ def aligned_reader(model: CachedModel, rows: list[Row], size: int) -> Reader:
 
 
 def stale_reader(model: CachedModel, rows: list[Row], mask_id: int, refresh: int) -> Reader:
-    """An APPROXIMATE cache, for full attention (after Fast-dLLM). Every `refresh` passes, one reads everything.
+    """Return a reader with an approximate cache, for full attention (after Fast-dLLM).
 
-    The passes between reuse the keys and values of the text that was final then, although they would now differ.
+    One pass in every `refresh` reads everything. The passes between reuse the keys and values of the text that was
+    final then, although they would now differ.
     """
     session = open_session(model, rows, max(len(row.suffix) for row in rows), exact=False)
     cached = [0] * len(rows)

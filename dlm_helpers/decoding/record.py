@@ -14,7 +14,7 @@ FinishReason = Literal["stop", "length"]
 
 
 class Draft(NamedTuple):
-    """A row after one pass: how many of its tokens are final, and the open ones after them, masks included."""
+    """Records a row after one pass: the count of its final tokens, and the open ones after them, masks included."""
 
     settled: int
     pending: tuple[int, ...]
@@ -24,7 +24,7 @@ class Draft(NamedTuple):
 
 @dataclass
 class Row:
-    """One prompt's answer as it grows. `tokens` holds only new, final tokens, and never the end token."""
+    """Holds one prompt's answer as it grows. `tokens` has only new, final tokens, and never the end token."""
 
     prompt: list[int]
     budget: int
@@ -48,14 +48,14 @@ class Row:
     prediction: Sequence[int] = field(default=(), repr=False)  # what the answer will mostly repeat
     logprobs: list[float] | None = None  # of `tokens`, if they are wanted
     logits: Tensor | None = field(default=None, repr=False)  # the model's own, for what the latest pass may settle
-    sketches: list[Draft] = field(default_factory=list)  # the passes of a drafter of whole answers
+    drafter_passes: list[Draft] = field(default_factory=list)  # the passes of a drafter of whole answers
 
     @property
     def room(self) -> int:
         return self.budget - len(self.tokens)
 
     def block(self, pending: Sequence[int], size: int, mask_id: int) -> list[int]:
-        """The next `size` open positions: those `pending`, then the rest of the opening draft, then masks."""
+        """Return the next `size` open positions: those `pending`, then the rest of the opening draft, then masks."""
         drafted = self.opening_draft[len(self.tokens) + len(pending) :]
         return [*pending, *drafted, *[mask_id] * size][:size]
 
@@ -64,7 +64,7 @@ class Row:
         return len(self.drafts)
 
     def uncached(self) -> list[int]:
-        """The final tokens that the next pass must read."""
+        """Return the final tokens that the next pass must read."""
         past_prompt = self.cached - len(self.prompt)
         return self.tokens[past_prompt:] if past_prompt >= 0 else self.prompt[self.cached :] + self.tokens
 
@@ -72,10 +72,10 @@ class Row:
         return token is not None and (token == self.end_id or token in self.other_ends)
 
     def settle(self, final: Sequence[int]) -> None:
-        """Up to an end token, a stop string or the budget, whichever comes first."""
+        """Append final tokens, up to an end token, a stop string or the budget, whichever comes first."""
         before = len(self.tokens)
         for token in final[: self.room]:
-            if token == self.end_id or token in self.other_ends:
+            if token == self.end_id or token in self.other_ends:  # `is_end`, without a call for each token
                 self.finish_reason = "stop"
                 break
             self.tokens.append(token)
@@ -87,7 +87,7 @@ class Row:
             self.finish_reason = self.finish_reason or "length"
 
     def follow(self, grammar: Grammar) -> None:
-        """What the grammar forces needs no pass, unless its log-probability is wanted."""
+        """Append the tokens that the grammar forces, which need no pass unless their log-probabilities are wanted."""
         while self.finish_reason != "stop" and (token := grammar.forced(self.tokens)) is not None:
             if self.is_end(token):
                 self.finish_reason = "stop"
@@ -99,7 +99,7 @@ class Row:
     def advance(
         self, final: Sequence[int], pending: Sequence[int] = (), cached: int = 0, unverified: bool = False
     ) -> None:
-        """Record a pass that read all of `uncached()`, and settled `final`, of which it read the first `cached` too."""
+        """Record a pass that read `uncached()` and accepted the tokens `final`, of which it also cached `cached`."""
         self.cached = len(self.prompt) + len(self.tokens) + cached
         self.settle(final)
         if self.logprobs is not None and self.logits is not None:
@@ -112,12 +112,12 @@ class Row:
         self.drafts.append(Draft(len(self.tokens), pending, time.perf_counter() - self.began, unverified))
 
     def show_draft(self, draft: Sequence[int]) -> None:
-        """Record, with the latest pass, the draft that the next will verify. A drafter's sketches show their own."""
-        if draft and not self.sketches:
+        """Attach to the latest pass the draft that the next will verify, unless a drafter records its own passes."""
+        if draft and not self.drafter_passes:
             settled, _, seconds, _ = self.drafts[-1]
             self.drafts[-1] = Draft(settled, tuple(draft[: self.room]), seconds, unverified=True)
 
-    def sketch(self, answer: Sequence[int]) -> None:
+    def record_drafter_pass(self, answer: Sequence[int]) -> None:
         """Record a pass of a drafter, after which its draft of the whole answer is this, masks included."""
         pending = tuple(answer[len(self.tokens) : self.budget])
-        self.sketches.append(Draft(len(self.tokens), pending, time.perf_counter() - self.began, unverified=True))
+        self.drafter_passes.append(Draft(len(self.tokens), pending, time.perf_counter() - self.began, unverified=True))

@@ -56,14 +56,14 @@ def confident_prefix(threshold: float) -> Rule:
 
 
 def reveal_odds(logits: Tensor, threshold: float, softness: float) -> Tensor:
-    """(..., V) -> (...): the log-odds that `soft_threshold` reveals a mask. They are 0 at `threshold`."""
+    """Return the log-odds (...) that `soft_threshold` reveals each mask, from logits (..., V)."""
     top, best = logits.float().max(-1, keepdim=True)
     confidence_odds = top[..., 0] - logits.float().scatter(-1, best, -1e9).logsumexp(-1)
     return (confidence_odds - math.log(threshold / (1 - threshold))) / softness
 
 
 def soft_threshold(threshold: float, softness: float = 0.5) -> Rule:
-    """`confidence_threshold` with a coin for each mask, so that the number of passes has a gradient."""
+    """Reveal each mask with a probability that is 1/2 at `threshold`, so that the number of passes has a gradient."""
     if not (is_number(threshold) and 0 < threshold < 1):
         raise ValueError(f"threshold must be between 0 and 1, not {threshold!r}")
     if not (is_number(softness) and 0 < softness < math.inf):
@@ -78,7 +78,7 @@ def soft_threshold(threshold: float, softness: float = 0.5) -> Rule:
 
 
 def highest(scores: Tensor, masked: Tensor, count: int) -> Tensor:
-    """(B, L): the `count` masks of each row with the highest finite `scores`. The leftmost wins a tie."""
+    """Select the `count` masks of each row with the highest finite `scores` (B, L). The leftmost wins a tie."""
     order = scores.float().where(masked, -torch.inf).argsort(dim=1, descending=True, stable=True)
     return torch.zeros_like(masked).scatter_(1, order[:, :count], True) & masked
 
@@ -104,7 +104,7 @@ def random_order(count: int = 1) -> Rule:
 
 
 def top_probability(count: int = 1) -> Rule:
-    """Reveal the `count` masks whose likeliest token is likeliest."""
+    """Reveal the `count` masks with the highest top probability. LLaDA calls this low-confidence remasking."""
     require_count("count", count)
 
     def rule(logits: Tensor, masked: Tensor, progress: Tensor, generator: torch.Generator) -> Tensor:
@@ -125,7 +125,7 @@ def top_margin(count: int = 1) -> Rule:
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """(..., V) -> (...), in nats."""
+    """Return the entropy (...) of logits (..., V), in nats."""
     p = logits.softmax(-1, dtype=torch.float32)
     return -p.xlogy(p).sum(-1)
 
@@ -154,7 +154,7 @@ def entropy_bound(gamma: float = 0.1) -> Rule:
 
 
 def ancestral(steps: int) -> Rule:
-    """MDLM's own sampler, on a grid of `steps` times: with n steps left, reveal each mask with probability 1 / n.
+    """Follow MDLM's ancestral sampler: with n of the `steps` left, reveal each mask with probability 1 / n.
 
     A step that reveals nothing would leave the network's input as it is, so it is skipped and costs no pass.
     """

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from .checks import is_number, require_count
 
-CUT = 1e4  # nats
+CUT = 1e4  # the penalty, in nats, that stands for an impossible token
 CHUNK = 128
 
 
 def likeliest_tokens(logits: Tensor) -> Tensor:
-    """The argmax of (..., V). A CPU finds a maximum far sooner than its index, so a large V is searched by chunks."""
+    """Return the argmax of (..., V). A CPU finds a maximum far sooner than its index, so a large V goes by chunks."""
     if logits.shape[-1] % CHUNK or logits.shape[-1] < CHUNK**2 or not logits.is_cpu:
         return logits.max(-1).indices
     chunks = logits.unflatten(-1, (-1, CHUNK))
@@ -22,7 +22,7 @@ def likeliest_tokens(logits: Tensor) -> Tensor:
 
 
 class Sampler:
-    """Temperature, top-k, top-p and a private generator. A seed of None is fresh each time.
+    """Draws tokens with a temperature, top-k, top-p and a private generator. A seed of None is fresh each time.
 
     The mask is never drawn, nor is an id from `vocab_size` on.
     """
@@ -61,7 +61,7 @@ class Sampler:
         return logits.index_fill(-1, torch.tensor([self.mask_id], device=logits.device), -torch.inf)
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """logits (..., V) -> the distribution that `sample` draws from."""
+        """Return the distribution (..., V) that `sample` draws from."""
         logits = self.without_mask(logits)
         logits = (logits.cpu() if logits.is_mps else logits).double()  # MPS has no fp64
         if self.greedy:
@@ -76,7 +76,7 @@ class Sampler:
         return p
 
     def log_weights(self, logits: Tensor) -> Tensor:
-        """Finite log-probabilities, since a constraint may need any token. What is cut is a last resort."""
+        """Return finite log-probabilities, since a constraint may need a token that top-k or top-p would cut."""
         logits = logits.double().clamp_min(-CUT)
         log_p = (logits / (self.temperature or 1)).log_softmax(-1)
         cuts = not self.greedy and (self.top_p < 1 or self.top_k)
@@ -86,7 +86,7 @@ class Sampler:
         return torch.rand(like.shape, generator=self.generator, dtype=torch.float64).to(like.device)
 
     def noise(self, rows: int, length: int, label: int) -> Tensor:
-        """(rows, length) uniform numbers, for a decoder that needs some even when greedy.
+        """Return uniform numbers (rows, length), for a decoder that needs some even when it is greedy.
 
         Then they depend on `label` and the position alone, so that greedy text does not depend on the seed or batch.
         """
@@ -95,14 +95,14 @@ class Sampler:
         return torch.rand(length, generator=torch.Generator().manual_seed(label), dtype=torch.float64).repeat(rows, 1)
 
     def draw(self, weights: Tensor, uniform: float | None = None) -> Tensor:
-        """weights (..., V), in fp64 and of any positive total -> tokens (...). A given `uniform` decides the draw."""
+        """Draw tokens (...) by fp64 weights (..., V) of any positive total. A given `uniform` decides the draw."""
         cumulative = weights.cumsum(-1)
         total = cumulative[..., -1:]
         share = 1 - (self.uniform(total) if uniform is None else uniform)
         return torch.searchsorted(cumulative, share * total).squeeze(-1)
 
     def sample(self, logits: Tensor, uniform: float | None = None) -> Tensor:
-        """logits (..., V) -> tokens (...)."""
+        """Draw tokens (...) from logits (..., V)."""
         if self.greedy:
             return likeliest_tokens(self.without_mask(logits))
         return self.draw(self.probabilities(logits), uniform)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .loop import feed, is_steered, open_rows, require_mask, steer
+from .loop import feed, has_logit_processors, open_rows, process_logits, require_mask
 from .record import Row
 from .sampling import Sampler
 from .trees import ROOT, Tree, walk
@@ -45,7 +45,7 @@ def verify_sampled(drafts: Tensor, p: Tensor, q: Tensor, sampler: Sampler) -> li
 
 
 class Proposal(NamedTuple):
-    """What one row's next pass reads after its final tokens. A batch's rows are all chains or all trees."""
+    """Holds what one row's next pass reads after its final tokens. A batch's rows are all chains or all trees."""
 
     tokens: list[int]
     parents: list[int] | None = None  # of a tree's nodes. None is a chain
@@ -53,8 +53,8 @@ class Proposal(NamedTuple):
     masks: int = 0  # to append to a chain, for a draft of what follows. It is the same for all rows
 
 
-class Verdict(NamedTuple):
-    """What a pass made of one row's proposal."""
+class Acceptance(NamedTuple):
+    """Records how much of one row's proposal a pass accepted."""
 
     chosen: list[int]  # the model's own tokens: those that it accepted, and one more
     start: int  # the position of the first token that the pass read
@@ -62,7 +62,7 @@ class Verdict(NamedTuple):
 
 
 class Result(NamedTuple):
-    verdicts: dict[int, Verdict]  # by row
+    acceptances: dict[int, Acceptance]  # by row
     mask_logits: Tensor  # (B, masks, V)
 
 
@@ -97,39 +97,39 @@ def chain_pass(session: Any, rows: list[Row], proposals: list[Proposal], sampler
     checked = 1 + max(len(each.tokens) for each in active.values())
     logits = feed(session, rows, [each.tokens + masks for each in proposals], noisy=count, keep=checked + count)
     causal, mask_logits = logits.split_with_sizes([checked, count], 1)
-    verdicts = {}
+    acceptances = {}
     for b, chosen in verify_chains(causal, active, sampler).items():
         row = rows[b]
         start = row.cached
         row.advance(chosen, cached=len(chosen) - 1)
-        verdicts[b] = Verdict(chosen, start, list(range(row.cached - start)))
-    return Result(verdicts, mask_logits)
+        acceptances[b] = Acceptance(chosen, start, list(range(row.cached - start)))
+    return Result(acceptances, mask_logits)
 
 
-def accept_tree(row: Row, tree: Tree, logits: Tensor, sampler: Sampler, uniforms: Sequence[float]) -> Verdict:
+def accept_tree(row: Row, tree: Tree, logits: Tensor, sampler: Sampler, uniforms: Sequence[float]) -> Acceptance:
     """Walk down the tree by the logits (1 + nodes, V) of the text's last token and the nodes, and advance the row.
 
     Only the trunk is cached where it belongs. So what the model chooses on a side branch is tentative: it leads the
     next trunk, and is chosen again there with the same random number, one of `uniforms` for each position. Every final
     token then comes from the very logits that plain decoding computes, and no cache is ever rearranged.
     """
-    greedy = sampler.sample(logits).tolist() if sampler.greedy and not is_steered(row) else None
+    greedy = sampler.sample(logits).tolist() if sampler.greedy and not has_logit_processors(row) else None
 
     def choose(node: int, draft: list[int]) -> int:
         if greedy:
             return greedy[node - ROOT]
         own = logits[node - ROOT].clone()
-        steer(own, row, draft)
+        process_logits(own, row, draft)
         return int(sampler.sample(own, uniforms[len(row.tokens) + len(draft)] if uniforms else None))
 
     chosen, nodes = walk(tree, choose)
     trunk = len(tree.trunk)
     on_trunk = sum(node < trunk for node in nodes)
     read = len(row.uncached())
-    verdict = Verdict(chosen, row.cached, [*range(read), *(read + node for node in nodes)])
+    acceptance = Acceptance(chosen, row.cached, [*range(read), *(read + node for node in nodes)])
     row.logits = logits if row.logprobs is not None else None
     row.advance(chosen[: on_trunk + 1], cached=on_trunk)
-    return verdict
+    return acceptance
 
 
 def tree_pass(session: Any, rows: list[Row], proposals: list[Proposal], sampler: Sampler, uniforms: Any) -> Result:
@@ -145,11 +145,11 @@ def tree_pass(session: Any, rows: list[Row], proposals: list[Proposal], sampler:
     branched = any(trees[b].trunk != trees[b].tokens for b, _ in active)
     shape = {"parents": [tree.parents for tree in trees]} if branched else {}
     logits = session(tokens, [row.cached for row in rows], count, 1 + widest + count, **shape)
-    verdicts = {
+    acceptances = {
         b: accept_tree(row, trees[b], logits[b, widest - len(trees[b].tokens) : widest + 1], sampler, uniforms(b))
         for b, row in active
     }
-    return Result(verdicts, logits[:, widest + 1 :])
+    return Result(acceptances, logits[:, widest + 1 :])
 
 
 def draft_and_verify(session: Any, proposer: Proposer, rows: list[Row], sampler: Sampler) -> Iterator[None]:

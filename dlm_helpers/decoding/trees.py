@@ -10,7 +10,7 @@ ROOT = -1
 
 
 def independent(marginals: Sequence[Mapping[int, float]]) -> Forecast:
-    """As one diffusion pass gives them: a position's chances are the same on every path."""
+    """Return a forecast as one diffusion pass gives it: a position's probabilities are the same on every path."""
     return lambda path: marginals[len(path)] if len(path) < len(marginals) else {}
 
 
@@ -18,14 +18,14 @@ NO_FORECAST = independent([])
 
 
 class Tree(NamedTuple):
-    """Nodes in the order of a pass. The trunk comes first, so its cache slots are its positions."""
+    """Holds a tree's nodes in the order of a pass. The trunk comes first, so its cache slots are its positions."""
 
     tokens: list[int]
     parents: list[int]
 
     @classmethod
     def of(cls, paths: Sequence[Path]) -> "Tree":
-        """From paths in falling order of chance. The trunk always takes the likeliest child."""
+        """Build a tree from paths in falling order of probability. The trunk always takes the likeliest child."""
         trunk: list[Path] = [()]
         for path in paths:
             if path[:-1] == trunk[-1]:
@@ -41,7 +41,7 @@ class Tree(NamedTuple):
 
 
 def grow(children: Forecast, size: int, floor: float = 0.0) -> dict[Path, float]:
-    """Up to `size` of the likeliest paths, each with its chance, which is above `floor`.
+    """Return up to `size` of the likeliest paths, each with its probability, which is above `floor`.
 
     `children` gives the chance of each token after a path. No path is likelier than its parent, so they make a tree.
     """
@@ -58,7 +58,7 @@ def grow(children: Forecast, size: int, floor: float = 0.0) -> dict[Path, float]
 
 
 def walk(tree: Tree, choose: Callable[[int, list[int]], int]) -> tuple[list[int], list[int]]:
-    """Follow the model's own choices until one is not in the tree. Returns them, and the nodes that they passed.
+    """Follow the model's own choices until one is not in the tree. Return them, and the nodes that they passed.
 
     `choose(node, tokens so far)` never sees the tree, so the tokens have the AR mode's distribution.
     """

@@ -1,10 +1,10 @@
-"""Text longer than the context."""
+"""Decoding text that is longer than the context."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .base import Ability, Decoder, Traits, as_decoder
+from .base import Ability, Decoder, Traits, require_decoder
 from .checks import require_count
 from .loop import open_rows
 from .record import Row
@@ -25,24 +25,25 @@ class SlidingWindow(Decoder):
     revises = False
 
     def __post_init__(self) -> None:
+        require_decoder(self.decoder)
         if self.stride is not None:
             require_count("stride", self.stride)
 
     @property
     def needs(self) -> frozenset[Ability]:  # type: ignore[override]
-        return as_decoder(self.decoder).needs
+        return self.decoder.needs
 
     @property
     def keeps_first_tokens(self) -> bool:  # type: ignore[override]
-        return as_decoder(self.decoder).keeps_first_tokens
+        return self.decoder.keeps_first_tokens
 
     @property
     def keeps_controls(self) -> bool:  # type: ignore[override]
-        """But for a grammar. The penalty is for the text in the window."""
-        return as_decoder(self.decoder).keeps_controls
+        """Follow the inner decoder, except that a penalty counts only the window, and a grammar is refused."""
+        return self.decoder.keeps_controls
 
     def fitted_to(self, traits: Traits) -> Decoder:
-        return replace(self, decoder=as_decoder(self.decoder).fitted_to(traits))
+        return replace(self, decoder=self.decoder.fitted_to(traits))
 
     def window(self, row: Row, context: int) -> Row:
         text = row.prompt + row.tokens

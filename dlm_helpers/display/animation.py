@@ -47,7 +47,7 @@ def passes_in_words(out: Generation, count: int) -> str:
     """Name the first `count` passes of its history, counting the model's and a drafter's apart."""
     own = sum(draft in out.drafts for draft in out.history[:count])
     words = f"{own} {'pass' if own == 1 else 'passes'}"
-    return f"{count - own} small + {words}" if out.sketches else words
+    return f"{count - own} small + {words}" if out.drafter_passes else words
 
 
 def panels_after(out: Generation, passes: Sequence[int], columns: int) -> list[Image.Image]:
@@ -56,7 +56,7 @@ def panels_after(out: Generation, passes: Sequence[int], columns: int) -> list[I
     panels = []
     for count, each in zip(passes, cells, strict=True):
         written = sum(kind not in ("open", "wrong") for _, kind in each)
-        title = passes_in_words(out, count) if out.sketches else f"pass {count} of {out.passes}"
+        title = passes_in_words(out, count) if out.drafter_passes else f"pass {count} of {out.passes}"
         panels.append(with_header(draw_panel(each, columns, lines), title, f"{written}/{len(each)} tokens"))
     return panels
 

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from ..common.printing import harmless
-from ..model.forms import Frame
+from ..model.generation import Frame
 from .canvas import FAINT, FILLS, INK
 
 SHORTEST_FRAME = 0.005  # seconds. Jupyter drops output that comes faster
@@ -36,8 +36,8 @@ def pieces_of(frame: Frame, old: int) -> list[tuple[str, str]]:
 def status_of(frame: Frame) -> str:
     rate = frame.tokens / frame.seconds
     passes = f"{frame.passes} {'pass' if frame.passes == 1 else 'passes'}"
-    if frame.sketches:
-        passes += f" and {frame.sketches} of the drafter"
+    if frame.drafter_passes:
+        passes += f" and {frame.drafter_passes} of the drafter"
     return f"{frame.tokens} tokens in {passes}, {frame.seconds:.2f} s, {rate:.0f} tokens/s"
 
 
@@ -97,7 +97,7 @@ def show(frames: Iterator[Frame]) -> None:
     with in_notebook() if hasattr(get_ipython(), "kernel") else in_terminal() as draw:
         try:
             for frame in frames:
-                sketch = bool(frame.sketches and frame.draft)
+                sketch = bool(frame.drafter_passes and frame.draft)
                 if sketch or time.perf_counter() - drawn_at >= SHORTEST_FRAME:
                     draw(frame, old)
                     drawn_at = time.perf_counter()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..decoding.loop import feed, open_rows, start_rows
-from ..decoding.ngrams import spelled
+from ..decoding.ngrams import token_string
 from ..text import Tokenizer
 from ..transformer import Transformer
 from .lookup import look_up
@@ -41,7 +41,7 @@ def predictions(logits: Tensor, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
 
 def trace_of(text: list[int], states: Tensor | None, likeliest: Tensor, chances: Tensor, block_size: int) -> Traces:
     """Make the trace of one text, without B. The predictions are those of its last positions."""
-    letters = spelled(text)
+    letters = token_string(text)
     guesses, matched = zip(*(look_up(letters[:end], block_size) for end in range(2, len(text) + 1)), strict=True)
     states = torch.empty(len(text) - 1, 0) if states is None else states
     before = (0, 0, len(states) - len(likeliest), 0)

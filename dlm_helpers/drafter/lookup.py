@@ -12,7 +12,7 @@ MASK = -1
 
 
 def look_up(text: str, count: int) -> Copy:
-    """Guess `count` tokens to follow a `spelled` text. With no match, they are masks."""
+    """Guess `count` tokens to follow a `token_string` text. With no match, they are masks."""
     copy = copy_from_text(text, count, LONGEST_MATCH)
     return copy if copy.matched else Copy([MASK] * count, 0)
 

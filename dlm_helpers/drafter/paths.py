@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..decoding.ngrams import spelled
+from ..decoding.ngrams import token_string
 from ..decoding.protocols import DraftPlan
 from ..decoding.trees import Path
 from .lookup import MASK, look_up
@@ -19,7 +19,7 @@ UNLIKELY = 0.002  # a token under this probability is offered only if it is the 
 
 
 class Block:
-    """What one pass gave: a state (1, K, W) for each position after the `spelled` text, and the pointer's keys."""
+    """What one pass gave: a state (1, K, W) for each position after the `token_string` text, and the pointer's keys."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Block:
     def step(self, path: Path, before: Tensor | None) -> tuple[Tensor, np.ndarray]:
         """Run the sequential head after `path`, from the state `before`. Return the new state and its probabilities."""
         self.steps += 1
-        text = self.text + spelled(path)
+        text = self.text + token_string(path)
         guess, matched = look_up(text, 1)
         own = self.states[:, len(path), None]
         known = torch.tensor([ord(text[-1]), *guess, matched], device=own.device)[:, None, None]
@@ -144,11 +144,11 @@ class Paths:
         place = parent.place + 1
         chance = parent.chance * parent.offered.get(path[-1], 0.0 if self.config.taps else 1.0)
         nothing = Node(chance, {}, block, self.size)
-        may_pass = self.config.pointer and chance >= plan.least_for_pass
+        may_pass = self.config.pointer and chance >= plan.min_prob_for_pass
         if place >= self.size:
             return self.new_pass(path, chance) if may_pass else nothing
         if self.config.sequential:
-            if block.steps >= self.size + MOST_STEPS or chance < plan.least_for_step:
+            if block.steps >= self.size + MOST_STEPS or chance < plan.min_prob_for_step:
                 return nothing
             state, p = block.step(path[-place:], parent.state)
             return Node(chance, block.likeliest(p, plan.children), block, place, state)

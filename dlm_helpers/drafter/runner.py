@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..decoding.ngrams import spelled
+from ..decoding.ngrams import token_string
 from ..decoding.protocols import DraftPlan
 from ..decoding.trees import Forecast
 from ..text import Tokenizer
@@ -141,7 +141,7 @@ class RowDrafter:
     def denoise(self, answer: Sequence[int], size: int) -> Block:
         """Run one pass, for a block of `size` positions after `answer`. What the cache has is not read again."""
         text = [*self.prompt, *answer]
-        letters = spelled(text)
+        letters = token_string(text)
         end = len(text) - 1
         start = max(min(shared_length(self.text, text), end) - 1, 0)
         self.text = text

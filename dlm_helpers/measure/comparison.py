@@ -1,4 +1,4 @@
-"""A user's model against its twin, on the test split of the user's data."""
+"""Comparing a user's model with its twin, on the test split of the user's data."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -23,8 +23,8 @@ from ..model.runners import MOST_ROWS
 from ..tasks.base import Check, score_of
 from ..training.checkpoint import total_positions
 from ..training.objectives import BUILT_IN
-from .exam import Exam, chrf_of, intervals_of, last_request, lenient_scores, trivial_scores
-from .lineup import NGRAM, OWN_NGRAM, Chosen, Contestant, line_up, tuned_settings, warm_up_for
+from .evaluation import Evaluation, chrf_of, intervals_of, last_request, lenient_scores, trivial_scores
+from .lineup import Chosen, Contestant, line_up, tuned_settings, warm_up_for
 from .memory import peak_alone, peak_of_decoder
 from .race import ROUNDS, Entry, race, speed_table
 from .report import Comparison
@@ -36,7 +36,7 @@ MOST_PROMPTS = 100_000
 
 
 def is_weaker(twin: dict[str, Any], model: dict[str, Any]) -> bool:
-    """By their records of training, which a published model lacks."""
+    """Return whether the twin is unfinished, or had other data or less compute. A published model has no record."""
     if not (twin and model):
         return False
     same_data = twin["data"]["sha256"] == model["data"]["sha256"]
@@ -46,7 +46,7 @@ def is_weaker(twin: dict[str, Any], model: dict[str, Any]) -> bool:
 def batch_rates(
     entries: Mapping[str, Entry], prompts: list[Any], size: int, warm_up: int, **options: Any
 ) -> dict[str, float]:
-    """Tokens a second, when a batch lasts until its last answer is finished."""
+    """Return each entry's tokens a second, where a batch lasts until its last answer is finished."""
     batches: list[Any] = [[prompts[(size * n + at) % len(prompts)] for at in range(size)] for n in range(TIMED_BATCHES)]
     results: Any = race(entries, batches, warm_up=warm_up, **options)
     return {
@@ -62,15 +62,17 @@ def latencies(outputs: Sequence[Generation]) -> dict[str, float]:
 
 
 def timed_rows(
-    entries: dict[str, Contestant], exam: Exam, batch_sizes: Sequence[int], seed: int
+    entries: dict[str, Contestant], evaluation: Evaluation, batch_sizes: Sequence[int], seed: int
 ) -> tuple[dict[str, Measured], dict[str, list[Generation]]]:
-    """Each entry's speeds, and its answers."""
+    """Race the entries, and return each one's speeds and its answers."""
     baseline = next(iter(entries))
     model = entries[baseline].model
-    prompts = [case.prompt for case in exam.cases]
-    outputs = race(entries, prompts, seed, warm_up_for(model, len(prompts)), **exam.options)
+    prompts = [case.prompt for case in evaluation.cases]
+    outputs = race(entries, prompts, seed, warm_up_for(model, len(prompts)), **evaluation.options)
     warm_up = warm_up_for(model, TIMED_BATCHES, otherwise=1)
-    by_batch = {size: batch_rates(entries, prompts, size, warm_up, seed=seed, **exam.options) for size in batch_sizes}
+    by_batch = {
+        size: batch_rates(entries, prompts, size, warm_up, seed=seed, **evaluation.options) for size in batch_sizes
+    }
     wrote = any(out.tokens for out in outputs[baseline])
     rows = speed_table(outputs, baseline) if wrote else {label: {} for label in outputs}
     for label, row in rows.items():
@@ -83,26 +85,26 @@ def timed_rows(
     return rows, outputs
 
 
-def predictions_of(label: str, outputs: Sequence[Generation], exam: Exam) -> list[dict[str, Any]]:
-    """Text has no references, and so no scores."""
+def predictions_of(label: str, outputs: Sequence[Generation], evaluation: Evaluation) -> list[dict[str, Any]]:
+    """Return a record of each answer. Plain text has no references, and so no scores."""
     return [
         {
             "decoder": label,
             "prompt": case.prompt,
             "expected": case.references[0] if len(case.references) == 1 else case.references or None,
             "answer": out.text,
-            "score": score_of(exam.check, case, out.text) if case.references else None,
+            "score": score_of(evaluation.check, case, out.text) if case.references else None,
             "chrf": chrf_of(case, out.text) if case.references else None,
             "passes": out.passes,
             "seconds": out.seconds,
         }
-        for case, out in zip(exam.cases, outputs, strict=True)
+        for case, out in zip(evaluation.cases, outputs, strict=True)
     ]
 
 
-def untuned_answers(exam: Exam) -> list[str]:
+def untuned_answers(evaluation: Evaluation) -> list[str]:
     """Return the answers of the published chat model that was tuned, if there is one and it can be had."""
-    model = exam.models[0]
+    model = evaluation.models[0]
     if not (model.training and is_hub_name(name := model.recipe.pretrained)):
         return []
     try:
@@ -112,26 +114,29 @@ def untuned_answers(exam: Exam) -> list[str]:
     if not (base.tokenizer.chats and base.recipe.causal):
         return []
     return [
-        out.text for out in base.generate([case.prompt for case in exam.cases], model._requests.budget, progress=False)
+        out.text
+        for out in base.generate([case.prompt for case in evaluation.cases], model._prompts.budget, progress=False)
     ]
 
 
-def judged(rows: dict[str, Measured], predictions: dict[str, list[dict[str, Any]]], exam: Exam) -> dict[str, Any]:
-    """Add the quality of its answers to each row. Returns what the verdict needs besides."""
-    if not exam.divided.pairs:
-        return {"measures": [], "compressed_bits_per_byte": exam.held_out.compressed_bits_per_byte()}
+def judged(
+    rows: dict[str, Measured], predictions: dict[str, list[dict[str, Any]]], evaluation: Evaluation
+) -> dict[str, Any]:
+    """Add the quality of its answers to each row, and return the baselines that the verdict needs."""
+    if not evaluation.divided.pairs:
+        return {"measures": [], "compressed_bits_per_byte": evaluation.held_out.compressed_bits_per_byte()}
     numeric = not all(isinstance(each["score"], bool) for own in predictions.values() for each in own)
     for label, own in predictions.items():
         scores = [float(each["score"]) if numeric else each["score"] for each in own]
         rows[label] |= intervals_of(scores, [each["chrf"] for each in own])
     measures = ["score" if numeric else "accuracy"]
-    if exam.judges_overlap:
+    if evaluation.judges_overlap:
         measures.append("chrf")
     best = [each["answer"] for each in predictions[max(rows, key=lambda label: merit(rows[label], measures))]]
-    baselines = trivial_scores(exam.check, exam.cases, exam.held_out.commonest_answer, best)
-    if untuned := untuned_answers(exam):
-        baselines["the model before tuning"] = lenient_scores(exam.check, exam.cases, untuned)
-    answers = zip(exam.cases[:SHOWN_ANSWERS], best, strict=False)
+    baselines = trivial_scores(evaluation.check, evaluation.cases, evaluation.held_out.commonest_answer, best)
+    if untuned := untuned_answers(evaluation):
+        baselines["the model before tuning"] = lenient_scores(evaluation.check, evaluation.cases, untuned)
+    answers = zip(evaluation.cases[:SHOWN_ANSWERS], best, strict=False)
     return {
         "answers": [
             {"prompt": last_request(case.prompt), "expected": case.references[0], "answer": text}
@@ -139,12 +144,11 @@ def judged(rows: dict[str, Measured], predictions: dict[str, list[dict[str, Any]
         ],
         "measures": measures,
         "baselines": baselines,
-        "constant_accuracy": baselines["the commonest answer"]["score"],
     }
 
 
 def runs_in_a_new_process(entry: Contestant) -> bool:
-    """Code that the user has registered is not there."""
+    """Return whether a new process could run the entry, which lacks any code that the user has registered."""
     model = entry.model
     own_task = model.task and not type(model.task).__module__.startswith("dlm_helpers.")
     return entry.name in BUILT_IN_DECODERS and model.recipe.objective in BUILT_IN and not own_task
@@ -198,21 +202,21 @@ def compare(
     entries = line_up(ours, theirs, decoders)
     if len({each.recipe.held_out for each in models}) > 1:
         raise ValueError("the model and its twin were trained with different held_out shares, so no test split is fair")
-    exam = Exam(models, data, check, int(prompts), int(seed))
+    evaluation = Evaluation(models, data, check, int(prompts), int(seed))
 
-    if not exam.divided.pairs:  # text is judged by its likelihood, which a drafter alone does not have
+    if not evaluation.divided.pairs:  # text is judged by its likelihood, which a drafter alone does not have
         entries = {label: entry for label, entry in entries.items() if not entry.is_drafter_alone}
-    tables = cache(exam.ngrams)
+    tables = cache(evaluation.ngrams)
     for label, entry in entries.items():
         if entry.name and hasattr(entry.decoder, "table"):
             entries[label] = entry.with_settings(table=tables(entry.model))
-    tuning = [case.prompt for case in exam.tuning]
-    quality = exam.tuning_quality if exam.divided.pairs else None
-    settings = {label: tuned_settings(entry, tuning, exam.options, quality) for label, entry in entries.items()}
+    tuning = [case.prompt for case in evaluation.tuning]
+    quality = evaluation.tuning_quality if evaluation.divided.pairs else None
+    settings = {label: tuned_settings(entry, tuning, evaluation.options, quality) for label, entry in entries.items()}
     entries = {label: entry.with_settings(**settings[label]) for label, entry in entries.items()}
-    rows, outputs = timed_rows(entries, exam, batch_sizes, int(seed))
+    rows, outputs = timed_rows(entries, evaluation, batch_sizes, int(seed))
 
-    bits = cache(exam.bits_per_byte)
+    bits = cache(evaluation.bits_per_byte)
     for label, entry in entries.items():
         row = rows[label]
         row |= {"rival": entry.is_rival, "bound": not entry.decoder.lossless, "settings": settings[label]}
@@ -221,30 +225,29 @@ def compare(
             row["bits_per_byte"] = bits(entry.model, row["bound"])
         if memory and entry.model in loading and runs_in_a_new_process(entry):
             request: Settings = {"loading": loading[entry.model], "name": entry.name, "settings": settings[label]}
-            request |= {"prompts": [case.prompt for case in exam.cases[:3]], "options": exam.options}
+            request |= {"prompts": [case.prompt for case in evaluation.cases[:3]], "options": evaluation.options}
             row["megabytes"] = peak_alone(peak_of_decoder, entry.model.compiled, **request)
 
-    predictions = {label: predictions_of(label, own, exam) for label, own in outputs.items()}
-    overlap = " and chrF" if exam.judges_overlap else ""
-    results = judged(rows, predictions, exam) | {
-        "data": exam.name,
-        "test_split": exam.test_name,
-        "own_test_split": "test" in exam.divided.own_splits,
-        "left_out": exam.left_out,
-        "trained_on_it": list(map(exam.was_training_data, models)),
+    predictions = {label: predictions_of(label, own, evaluation) for label, own in outputs.items()}
+    overlap = " and chrF" if evaluation.judges_overlap else ""
+    results = judged(rows, predictions, evaluation) | {
+        "data": evaluation.name,
+        "test_split": evaluation.test_name,
+        "own_test_split": "test" in evaluation.divided.own_splits,
+        "left_out": evaluation.left_out,
+        "trained_on_it": list(map(evaluation.was_training_data, models)),
         "could_have_a_drafter": ours.recipe.causal and not ours.drafter,
         "epochs": ours.training.get("epochs"),
         "minutes": ours.training.get("seconds", 0) / 60,
         "from_scratch": not ours.recipe.pretrained,
         "positions": [total_positions(each.training) or None for each in models],
         "twin_is_weaker": theirs is not None and is_weaker(theirs.training, ours.training),
-        "prompts": len(exam.cases),
-        "several_references": sum(len(case.references) > 1 for case in exam.cases),
+        "prompts": len(evaluation.cases),
+        "several_references": sum(len(case.references) > 1 for case in evaluation.cases),
         "tuning_prompts": len(tuning),
-        "temperature": exam.options.get("temperature", 0.0),
-        "judged_by": "your checker" if check else "its checker" if exam.task else f"exact match{overlap}",
+        "temperature": evaluation.options.get("temperature", 0.0),
+        "judged_by": "your checker" if check else "its checker" if evaluation.task else f"exact match{overlap}",
         "compiled": ours.compiled,
-        "ngram_settings": settings.get(NGRAM, settings.get(OWN_NGRAM, {})),
         "hardware": hardware(ours.device) | ({"dtype": str(dtype)} if dtype else {}),
         "rows": rows,
     }

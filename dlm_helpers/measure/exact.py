@@ -45,7 +45,7 @@ def asked_twice(rule: Rule, logits: Tensor, masked: Tensor, progress: Tensor, ge
 def chance_of_writing(
     texts: Tensor, model: ExactModel, rule: Rule, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """The probability (N,) that sampling by `rule` writes each of `texts` (N, L), and the passes (N,) that it takes."""
+    """Return the probability (N,) that sampling by `rule` writes each of `texts` (N, L), and its passes (N,)."""
     xt = torch.full_like(texts, model.mask_id)
     log_chance, passes = torch.zeros(2, len(texts), dtype=torch.float64)
     while (xt == model.mask_id).any():

@@ -29,7 +29,7 @@ NEW_TOKENS = 96
 
 
 def offer(sample: list[T], item: T, seen: int, size: int, rng: random.Random) -> bool:
-    """Reservoir sampling: `sample` stays a uniform draw of `size` from the `seen` items so far. True if it is taken."""
+    """Offer an item to a reservoir sample of `size` from the `seen` items so far, and return whether it is taken."""
     if len(sample) < size:
         sample.append(item)
     elif (at := rng.randrange(seen)) < size:
@@ -41,6 +41,8 @@ def offer(sample: list[T], item: T, seen: int, size: int, rng: random.Random) ->
 
 @dataclass(frozen=True)
 class HeldOut:
+    """Holds a random sample of the test split, and what its baselines need from the training split."""
+
     pairs: list[Pair]  # a random sample of the test split, with each prompt once,
     texts: list[str]  # which has one of these two kinds
     commonest_answer: str = ""  # in a sample of the training split
@@ -77,19 +79,9 @@ class HeldOut:
                 asked.add(key)
             for part in parts:
                 seen[split] += 1
-                if (
-                    offer(
-                        samples[split],
-                        part,
-                        seen[split],
-                        size if data.pairs or split != "train" else PRIMING_PIECES,
-                        rng,
-                    )
-                    and data.pairs
-                    and split != "train"
-                ):
+                limit = PRIMING_PIECES if split == "train" and not data.pairs else size
+                if offer(samples[split], part, seen[split], limit, rng) and data.pairs and split != "train":
                     references[part.turns] = [part.answer]
-
         if seen["trained test"] and not samples["test"]:
             raise ValueError(f"the model was trained on all the test cases of {data.data.name}; give others as test=")
         data.require("test", len(test := samples["test"]))
@@ -106,7 +98,7 @@ class HeldOut:
         return cls(test, [], commonest, repeats["test"], validation, references, are_labels, seen["trained test"])
 
     def text_prompts(self, model: Model, count: int) -> list[str]:
-        """The openings of windows of the text. A short text gives fewer than `count`."""
+        """Return the openings of windows of the text. A short text gives fewer than `count`."""
         tokenizer = model.tokenizer
         length = min(56, model.network.config.context // 3)
         encoded = map(tokenizer.encode, self.texts)
@@ -133,7 +125,7 @@ def text_rows(model: Model, texts: list[str]) -> Rows:
 
 @torch.no_grad()
 def held_out_bits(model: Model, rows: Rows, as_diffusion: bool, draws: int) -> Interval:
-    """Bits for each scored byte: exact in the AR mode, and otherwise a bound."""
+    """Return the bits for each scored byte, which are exact in the AR mode and otherwise an upper bound."""
     recipe = model.recipe
     tokenizer = model.tokenizer
     generator = generator_for("held out")

@@ -1,4 +1,4 @@
-"""The one line-up: who races, under which labels, and how each is tuned first."""
+"""The contestants of a race: their labels, and how each is tuned first."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ Quality = Callable[[list[Generation]], float]  # of the answers to the tuning pr
 
 @dataclass(frozen=True)
 class Contestant:
-    """An entry for `race`."""
+    """Pairs a model with a decoder, as an entry for `race`."""
 
     model: Model
     decoder: Decoder
@@ -42,7 +42,7 @@ class Contestant:
 
     @property
     def is_rival(self) -> bool:
-        """Whether it does without diffusion."""
+        """Return whether it decodes without diffusion."""
         return self.decoder.needs == {Ability.NEXT_TOKEN}
 
     @property
@@ -75,7 +75,7 @@ def ngram_tree(model: Model) -> Contestant:
 
 
 def line_up(model: Model, twin: Model | None = None, decoders: Chosen | None = None) -> dict[str, Contestant]:
-    """The baseline first, then the model's `decoders`, or all that it has. With a twin, "ngram" means the twin's."""
+    """Return the baseline, and then the model's `decoders` or all that it has. With a twin, "ngram" is the twin's."""
     if twin is None and not model.recipe.causal:
         raise ValueError("this model has no AR mode to compare with; give its twin, which dlm.train_twins trains")
     if twin is not None and not twin.recipe.causal:
@@ -94,7 +94,7 @@ def line_up(model: Model, twin: Model | None = None, decoders: Chosen | None = N
 
 
 def warm_up_for(model: Model, prompts: int, otherwise: int = 2) -> int:
-    """A CUDA graph is captured for each shape, so a model that uses them must meet every prompt beforehand."""
+    """Return how many prompts to warm up on: all of them under CUDA graphs, which are captured for each shape."""
     return prompts if model.compiled and model.device.type == "cuda" else otherwise
 
 
@@ -106,7 +106,7 @@ def fastest(
     options: Settings,
     quality: Quality | None = None,
 ) -> Settings:
-    """With a `quality`, only among those that come within a hundredth of the best."""
+    """Return the fastest settings of a grid, among those within a hundredth of the best `quality` if that is given."""
     entries = {str(index): entry_for(**settings) for index, settings in enumerate(grid)}
     results = race(entries, prompts, warm_up=warm_up, **options)
     if quality:
@@ -117,7 +117,7 @@ def fastest(
 
 
 def tuned_settings(entry: Contestant, prompts: Sequence[Any], options: Settings, quality: Quality | None) -> Settings:
-    """The best of the decoder's own grid. One whose settings change its text is left alone if nothing judges that."""
+    """Return the best settings of the decoder's grid. A lossy decoder is tuned only if there is a `quality`."""
     decoder = entry.decoder
     grid = decoder.tuning_grid(entry.model.traits, sampled=bool(options.get("temperature")))
     if not (entry.name and grid and prompts and (decoder.lossless or quality)):

@@ -14,7 +14,7 @@ from .race import Entry
 
 
 def peak_after(entry: Entry, device: str | None, prompts: list[Any], options: Settings) -> float | None:
-    """Megabytes: PyTorch's on a GPU, or else the whole process's. None where that cannot be read."""
+    """Answer the prompts, and return the peak megabytes of PyTorch on a GPU, or else of the process if known."""
     for prompt in prompts:
         entry(prompt, seed=0, **options)
     if (chosen := resolve_device(device)).type == "cuda":
@@ -25,13 +25,13 @@ def peak_after(entry: Entry, device: str | None, prompts: list[Any], options: Se
 def peak_of_decoder(
     loading: Settings, name: str, settings: Settings, prompts: list[Any], options: Settings
 ) -> float | None:
-    """Of the model that has the arguments `loading`."""
+    """Load a model with the arguments `loading`, and return the peak megabytes of one of its decoders."""
     entry = Contestant.of(load(**loading), name).with_settings(**settings)
     return peak_after(entry, loading["device"], prompts, options)
 
 
 def peak_alone(measure: Callable[..., float | None], compiled: bool, **arguments: Any) -> float | None:
-    """A process that has to compile counts the compiler's memory. So a first one fills the cache of builds."""
+    """Call `measure` in a new process. If it compiles, an earlier process builds first, so that is not counted."""
     if compiled:
         call_in_child(measure, **arguments)
     return call_in_child(measure, **arguments)

@@ -1,4 +1,4 @@
-"""The quality that stands beside every speed."""
+"""Measures of quality: accuracy on a task, and four views of open-ended samples."""
 
 import random
 from collections import Counter
@@ -20,7 +20,7 @@ def continuations(
     new_tokens: int = 96,
     seed: int = 0,
 ) -> list[tuple[str, str]]:
-    """Random (prompt, real continuation) pairs. Each prompt stops just before a line break, so it splits no token."""
+    """Return random (prompt, real continuation) pairs. A prompt stops before a line break, so it splits no token."""
     reach = 12 * max(prompt_tokens, new_tokens)  # characters enough for that many tokens
     cuts = [
         (text, at)
@@ -44,11 +44,12 @@ COPIED_SPAN = 50
 
 @lru_cache(maxsize=20_000)
 def is_right(task: Task, example: Example, answer: str) -> bool:
-    """Decoders mostly agree, and each check starts a process."""
+    """Check an answer, with a cache, since decoders mostly agree and a check may start a process."""
     return task.check(example, answer)
 
 
 def accuracy(task: Task, examples: Sequence[Example], answers: Sequence[str]) -> Interval:
+    """Return the share of right answers, with its 95% interval."""
     right = sum(is_right(task, example, answer) for example, answer in zip(examples, answers, strict=True))
     return wilson_interval(right, len(examples))
 
@@ -58,13 +59,13 @@ def four_grams(tokens: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 def repeated_share(tokens: Sequence[int]) -> float:
-    """The share of a text's 4-grams that occurred earlier in it."""
+    """Return the share of a text's 4-grams that occurred earlier in it."""
     grams = four_grams(tokens)
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
 def unique_shares(samples: Sequence[Sequence[int]]) -> list[float]:
-    """For each sample, the share of its distinct 4-grams that no other sample has."""
+    """Return, for each sample, the share of its distinct 4-grams that no other sample has."""
     sets = [set(four_grams(tokens)) for tokens in samples]
     owners = Counter(gram for grams in sets for gram in grams)
     return [sum(owners[gram] == 1 for gram in grams) / len(grams) if grams else 0.0 for grams in sets]
@@ -78,7 +79,7 @@ def copied_share(text: str, training_text: str) -> float:
 def sample_quality(
     judge: Model, prompts: Sequence[str], texts: Sequence[str], training_text: str
 ) -> dict[str, Interval]:
-    """Four views of open-ended samples. A judge alone is not enough: it rates loops and copies above real text.
+    """Measure open-ended samples in four ways, since a judge alone rates loops and copies above real text.
 
     `judge_bits_per_byte` is a causal model's surprise at each text, given its prompt. `repeated` is the share of
     4-grams seen earlier in the text, and `unique` the share that no other sample has. `copied` is the share of its

@@ -1,4 +1,4 @@
-"""The one race: everything that is timed is warmed up, takes turns, and is compared within each round."""
+"""The race, in which entries are warmed up and take turns, and the table of its speeds."""
 
 import random
 import statistics
@@ -53,24 +53,24 @@ def tokens_per_second(outputs: Sequence[Generation]) -> float:
 
 
 def round_rates(outputs: Sequence[Generation]) -> list[float]:
-    """Tokens a second in each round of prompts."""
+    """Return the tokens a second in each round of prompts."""
     edges = sorted({len(outputs) * index // ROUNDS for index in range(ROUNDS + 1)})
     return [tokens_per_second(outputs[start:stop]) for start, stop in pairwise(edges)]
 
 
 def speed_ratio(rates: Sequence[float], baseline_rates: Sequence[float]) -> tuple[float, float, float]:
-    """The median, lowest and highest of the rounds' ratios."""
+    """Return the median, lowest and highest of the rounds' ratios."""
     ratios = [rate / baseline for rate, baseline in zip(rates, baseline_rates, strict=True) if baseline]
     return statistics.median(ratios), min(ratios), max(ratios)
 
 
 def seconds_to_first_text(out: Generation) -> float:
-    """Until the first token is final."""
+    """Return the time until the first token is final."""
     return next((draft.seconds for draft in out.drafts if draft.settled), out.seconds)
 
 
 def speed_table(results: Mapping[str, Sequence[Generation]], baseline: str) -> dict[str, dict[str, Any]]:
-    """Each entry's rates, and its `speedup` over `baseline` as (median, lowest, highest) of five rounds of prompts."""
+    """Return each entry's rates, and its `speedup` over `baseline`: the median, lowest and highest of five rounds."""
     if baseline not in results:
         raise ValueError(f"the baseline {baseline!r} is not one of the entries: {', '.join(results)}")
     if not any(baseline_rates := round_rates(results[baseline])):
@@ -89,7 +89,7 @@ def speed_table(results: Mapping[str, Sequence[Generation]], baseline: str) -> d
 
 @torch.inference_mode()
 def median_seconds(jobs: Mapping[Key, Callable[[], object]], device: torch.device, rounds: int) -> dict[Key, float]:
-    """The jobs take turns. Each turn is an untimed call, which warms the caches, and then a timed one."""
+    """Time jobs that take turns. Each turn is an untimed call, which warms the caches, and then a timed one."""
     seconds: dict[Key, list[float]] = {key: [] for key in jobs}
     for _ in range(rounds):
         for key, job in jobs.items():
@@ -117,7 +117,7 @@ MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {  # each one's heading 
 
 
 def describe_row(row: Mapping[str, Any], others: bool = False) -> dict[str, str]:
-    """The cells for one entry of `speed_table`, with whatever quality was added to it, and perhaps all `others`."""
+    """Format a row of `speed_table`, with any quality that was added to it. `others` keeps its remaining cells."""
     cells = {}
     rest = dict(row)
     for key, (heading, form) in MEASURES.items():

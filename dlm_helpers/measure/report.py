@@ -72,7 +72,7 @@ def shorten(text: str, width: int) -> str:
 
 
 def as_cell(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula, so that gets a leading apostrophe."""
+    """Return a value for a spreadsheet. Text that would run as a formula gets a leading apostrophe."""
     if isinstance(value, list):
         value = json.dumps(value, ensure_ascii=False)
     if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]", value):
@@ -81,7 +81,7 @@ def as_cell(value: Any) -> Any:
 
 
 def require_replaceable(path: Path) -> None:
-    """Only an earlier file of predictions is."""
+    """Raise if the path holds anything but an earlier file of predictions."""
     opening = codecs.BOM_UTF8 + ",".join(f'"{name}"' for name in COLUMNS).encode() + b"\r\n"
     if path.exists():
         with path.open("rb") as file:
@@ -91,7 +91,7 @@ def require_replaceable(path: Path) -> None:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`results` is plain JSON, and `predictions` has every answer. In a notebook, or printed, this is the report."""
+    """Shows the report when it is printed or displayed. `results` is plain JSON, and `predictions` has every answer."""
 
     results: dict[str, Any]
     predictions: list[dict[str, Any]] = field(default_factory=list, repr=False)
@@ -126,7 +126,7 @@ class Comparison:
         present(self)
 
     def save_predictions(self, path: str | os.PathLike[str]) -> None:
-        """As CSV, in UTF-8 with the mark that tells a spreadsheet so."""
+        """Write every answer as CSV, in UTF-8 with the byte-order mark that spreadsheets look for."""
         require_replaceable(path := Path(path).expanduser())
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as written, written.open("w", encoding="utf-8-sig", newline="") as file:

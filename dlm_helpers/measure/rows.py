@@ -17,7 +17,7 @@ ROWS_SUFFIX = "_rows.jsonl"
 
 
 def data_hash(data: object) -> str:
-    """Of a corpus, of a model's training data, or of any texts, examples or tensor."""
+    """Hash a corpus, a model's training data, or any texts, examples or tensor."""
     if isinstance(data, Model):
         return str(data.training["data"]["sha256"])
     if isinstance(data, Corpus):
@@ -30,7 +30,7 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 def gather(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """The rows of every notebook run under `folder`, ready for `pandas.DataFrame`. `run` is each one's folder."""
+    """Return the rows of every notebook run under `folder`, for `pandas.DataFrame`. `run` is each one's folder."""
     root = Path(folder).expanduser()
     rows = []
     if not (files := sorted(root.rglob(f"*{ROWS_SUFFIX}"))):

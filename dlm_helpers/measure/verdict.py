@@ -20,7 +20,7 @@ def size_of(measure: str, row: Measured) -> float:
 
 
 def merit(row: Measured, measures: Sequence[str]) -> float:
-    """To rank by. Text has no `measures`, and goes by its bits."""
+    """Return a number to rank a row by. Text has no `measures`, and is ranked by its bits per byte."""
     if not measures:
         return -row["bits_per_byte"][0]
     return float(sum(row[measure][0] / (100 if measure == "chrf" else 1) for measure in measures))
@@ -37,7 +37,7 @@ def in_words(measure: str, value: float) -> str:
 
 
 def quality(row: Measured, measures: Sequence[str] = ("accuracy", "score")) -> str:
-    """A row's quality, in a few words."""
+    """Describe a row's quality in a few words."""
     if found := [in_words(measure, row[measure][0]) for measure in measures if measure in row]:
         return ", ".join(found)
     return f"{'at most ' if row['bound'] else ''}{row['bits_per_byte'][0]:.2f} bits per byte"
@@ -55,7 +55,7 @@ def advice(results: dict[str, Any]) -> str:
 
 
 def not_learned(results: dict[str, Any]) -> str | None:
-    """A task is learned if, by some measure, the best decoder is surely above every trivial answer."""
+    """Say that the task was not learned, unless by some measure the best decoder surely beats every trivial answer."""
     rows = results["rows"].values()
     who = "Neither model learned" if TWIN in results["rows"] else "The model has not learned"
     if not results["measures"]:
@@ -81,16 +81,17 @@ def not_learned(results: dict[str, Any]) -> str | None:
 
 
 def speed_over(row: Measured, other: Measured) -> tuple[float, float, float]:
-    """In bytes a second, with a 95% interval from the two decoders' times on the same prompts."""
+    """Return the ratio of two decoders' bytes a second, with a 95% interval from their times on the same prompts."""
     sooner = ratio_interval(other["seconds"], row["seconds"])
     lengths = row["bytes_per_second"] / other["bytes_per_second"] / sooner[0]
     return sooner[0] * lengths, sooner[1] * lengths, sooner[2] * lengths
 
 
-def choice(rows: dict[str, Measured], measures: Sequence[str]) -> str:
-    """Diffusion wins if it is surely more accurate than every decoder without it, or as good and surely faster.
+def choice(rows: dict[str, Measured], measures: Sequence[str]) -> tuple[bool, str]:
+    """Return whether diffusion is advised, and the advice in words.
 
-    On open text only its verified drafts count, since a bound on the likelihood does not judge parallel samples.
+    It is advised if it is surely more accurate than every decoder without it, or as good and surely faster. On open
+    text only its verified drafts count, since a bound on the likelihood does not judge parallel samples.
     """
 
     def stated(label: str) -> str:
@@ -101,21 +102,22 @@ def choice(rows: dict[str, Measured], measures: Sequence[str]) -> str:
     best = rows[ranked[0]]
     bar = rows[best_rival]
     if any(best[measure][1] > bar[measure][2] for measure in measures) and as_good(best, bar, measures):
-        return f"Use diffusion, for its quality: {stated(ranked[0])} beats the best without it, {stated(best_rival)}."
+        beats = f"{stated(ranked[0])} beats the best without it, {stated(best_rival)}"
+        return True, f"Use diffusion, for its quality: {beats}."
 
     good = [label for label, row in rows.items() if as_good(row, bar, measures) and row["bytes_per_second"]]
     good.sort(key=lambda label: -rows[label]["bytes_per_second"])
     rival = next((label for label in good if rows[label]["rival"]), None)
     ours = next((label for label in good if not rows[label]["rival"] and (measures or not rows[label]["bound"])), None)
     if rival is None:
-        return "The best decoder without diffusion wrote nothing, so there is no speed to compare with."
+        return False, "The best decoder without diffusion wrote nothing, so there is no speed to compare with."
     if all(row["rival"] for row in rows.values()):
-        return f"Use {stated(rival)}, of those that raced. No diffusion decoder did."
+        return False, f"Use {stated(rival)}, of those that raced. No diffusion decoder did."
     if ours is None:
-        return f"Use {stated(rival)}: no diffusion decoder is shown to be as good."
+        return False, f"Use {stated(rival)}: no diffusion decoder is shown to be as good."
     _, low, high = ratio = speed_over(rows[ours], rows[rival])
     opening = "Use diffusion" if low > 1 else "Diffusion is slower" if high < 1 else "Diffusion gains nothing clear"
-    return (
+    return low > 1, (
         f"{opening}: {stated(ours)} runs at {with_range(ratio, '.2f', 'x')} the speed of the fastest decoder without "
         f"diffusion, {stated(rival)}.{USE_THE_DRAFTER if low > 1 and rows[ours].get('drafter') else ''}"
     )
@@ -143,7 +145,7 @@ def verdict(results: dict[str, Any]) -> str:
     rows = results["rows"]
     if not all("speedup" in row for row in rows.values()):
         return "The baseline wrote nothing, so there is no speed to compare with. Train it for longer."
-    found = choice(rows, results["measures"])
-    if found.startswith("Use diffusion") and results["twin_is_weaker"]:
+    advises_diffusion, found = choice(rows, results["measures"])
+    if advises_diffusion and results["twin_is_weaker"]:
         return "None yet: diffusion leads, but its twin is unfinished, had less compute, or was trained on other data."
-    return " ".join([found, *caveats(results, advises_diffusion=found.startswith("Use diffusion"))])
+    return " ".join([found, *caveats(results, advises_diffusion)])

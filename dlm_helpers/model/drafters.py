@@ -23,7 +23,7 @@ from ..training.data import generator_for
 from ..training.state import DRAFTER_RUN, require_own_folder, stored_identity
 from .loading import Source, load, load_parts, target_of
 from .model import Model
-from .prompts import Prompt, Requests, as_prompts, is_conversation
+from .prompts import Prompt, PromptEncoder, as_prompts, is_conversation
 from .runners import Parts
 from .training import run_folder
 
@@ -67,7 +67,7 @@ def drafter_recipe(parts: Parts, out: Source | None, overwrite: bool, given: dic
 def examples_of_prompts(prompts: Sequence[Prompt], parts: Parts, recipe: DrafterRecipe, chat: bool | None) -> Examples:
     if len(prompts) > recipe.answers:
         raise ValueError(f"there are {len(prompts)} prompts, but answers={recipe.answers}; raise that, or give fewer")
-    requests = Requests(parts)
+    requests = PromptEncoder(parts)
     prepared = (parts.task.prepare(each) if parts.task and isinstance(each, str) else each for each in prompts)
     encoded = [requests.encoded(prompt, chat) for prompt in prepared]
     context = parts.network.config.context

@@ -20,7 +20,7 @@ def require_effort(effort: object) -> None:
 
 
 def effort_level(recipe: Recipe, effort: str) -> Effort:
-    """A task may have levels of its own."""
+    """Return the settings of a level of effort, from the task's own levels if it has any."""
     require_effort(effort)
     index = EFFORTS.index(effort)
     own = task(recipe.task).effort_levels if recipe.task else ()
@@ -28,7 +28,10 @@ def effort_level(recipe: Recipe, effort: str) -> Effort:
 
 
 def effort_decoder(recipe: Recipe, effort: str, edit: bool = False) -> Decoder:
-    """One that cannot edit, or reveals in order, only moves its threshold. `edit` edits wherever the model can."""
+    """Return the diffusion decoder for a level of effort.
+
+    It edits if the model can and the level has reviews, unless the model reveals in order. `edit` edits regardless.
+    """
     level = effort_level(recipe, effort)
     if Ability.SCORES in recipe.abilities:
         return TauLeaping(steps=level.steps)

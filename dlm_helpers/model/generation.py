@@ -1,23 +1,29 @@
-"""What `Model.generate` returns."""
+"""What `Model.generate` returns, and how a row's tokens become its text, its thought and its tool calls."""
 
 import base64
 import json
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..decoding.record import Draft, FinishReason, Row
+from ..pretrained.template import THINK, THINK_END
+from ..tasks.base import Task
 from ..text import Tokenizer
 from ..text.json_schemas import is_pydantic
+from .constraints import Constraints
+from .request import Request
 
 CUT_SHORT = "the answer was cut short before it had the form that was asked for; raise max_new_tokens"
 
 
 @dataclass(frozen=True)
 class Generation:
+    """Holds one answer, with the record of the passes that wrote it."""
+
     text: str
     tokens: list[int] = field(repr=False)  # new ids only, without the end token
     passes: int  # of the network, the prompt's included
@@ -33,27 +39,18 @@ class Generation:
     schema: Any = field(default=None, repr=False, compare=False)
     calls: Sequence[dict[str, Any]] = field(default=(), repr=False)
     prose: str = field(default="", repr=False)  # before the calls
-    sketches: Sequence[Draft] = field(default=(), repr=False, compare=False)  # a drafter's passes over a whole answer
-
-    @classmethod
-    def of(cls, row: Row, tokenizer: Tokenizer, spacing: Sequence[str] = ()) -> "Generation":
-        if row.finish_reason is None:
-            raise ValueError("the decoder returned before this row was finished")
-        text = as_written(tokenizer.decode_after(text_before(row), row.tokens), row)
-        seconds = row.drafts[-1].seconds
-        drawing = (row.drafts, tokenizer, row.opening_draft, spacing)
-        return cls(
-            text, row.tokens, row.passes, seconds, row.finish_reason, *drawing, row.logprobs, sketches=row.sketches
-        )
+    drafter_passes: Sequence[Draft] = field(
+        default=(), repr=False, compare=False
+    )  # a drafter's passes over a whole answer
 
     @cached_property
     def history(self) -> list[Draft]:
-        """Return the model's passes and any `sketches` of a drafter, in the order of their times."""
-        return sorted([*self.drafts, *self.sketches], key=lambda draft: draft.seconds)
+        """Return the model's passes and any `drafter_passes` of a drafter, in the order of their times."""
+        return sorted([*self.drafts, *self.drafter_passes], key=lambda draft: draft.seconds)
 
     @property
     def parsed(self) -> Any:
-        """The JSON's value, or the Pydantic model's instance."""
+        """Return the JSON's value, or the Pydantic model's instance."""
         if self.schema is None:
             raise ValueError("only an answer to schema= is parsed")
         if self.cut_short:
@@ -62,14 +59,14 @@ class Generation:
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
-        """Each has a `name` and `arguments`."""
+        """Return the calls, each with a `name` and `arguments`."""
         if self.cut_short:
             raise ValueError(CUT_SHORT)
         return list(self.calls)
 
     @property
     def message(self) -> dict[str, Any]:
-        """To append to the conversation."""
+        """Return the answer as a message to append to the conversation."""
         thought = {"reasoning_content": self.thinking} if self.thinking else {}
         if not self.tool_calls:
             return {"role": "assistant", "content": self.text, **thought}
@@ -91,18 +88,19 @@ class Generation:
         return {"image/gif": base64.b64encode(animate(self).gif).decode(), "text/plain": self.text}
 
 
-def text_before(row: Row) -> Sequence[int]:
-    """An answer is decoded by itself, as `transformers` decodes it."""
-    return row.prompt if row.continues_text else ()
+class Frame(NamedTuple):
+    """Shows an answer after one pass."""
 
-
-def as_written(text: str, row: Row) -> str:
-    """Without the space that the prompt gave to the first new token."""
-    return text.removeprefix(" ") if row.first_tokens else text
+    settled: str
+    draft: str  # what may still change, with ░ at open positions
+    tokens: int
+    passes: int
+    seconds: float
+    drafter_passes: int = 0  # the passes of a drafter of whole answers
 
 
 def draft_text(tokens: list[int], tokenizer: Tokenizer, mask: str = "░", before: Sequence[int] = ()) -> str:
-    """An unfinished text, with one `mask` character for each open position before its last revealed one.
+    """Decode an unfinished text, with one `mask` character for each open position before its last revealed one.
 
     A character that is not whole yet is left out.
     """
@@ -116,3 +114,110 @@ def draft_text(tokens: list[int], tokenizer: Tokenizer, mask: str = "░", befor
         text = mask * len(run) if masked else tokenizer.decode_after(run if parts else before, run)
         parts.append(text.replace("\ufffd", ""))
     return "".join(parts)
+
+
+def before_stop(text: str, stops: tuple[str, ...]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+
+def without_begun_stop(text: str, stops: tuple[str, ...]) -> str:
+    begun = (size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+    return text[: len(text) - max(begun, default=0)]
+
+
+class Detokenizer:
+    """Turns the rows of one request into text."""
+
+    def __init__(self, request: Request, constraints: Constraints, task: Task | None) -> None:
+        self.request = request
+        self.constraints = constraints
+        self.tokenizer = constraints.tokenizer
+        self.task = task
+
+    def decoded(self, row: Row, tokens: list[int], unfinished: bool = False) -> str:
+        """Decode an answer by itself, as `transformers` does, and a continuation after its prompt."""
+        before = row.prompt if row.continues_text else ()
+        text = (
+            draft_text(tokens, self.tokenizer, before=before)
+            if unfinished
+            else self.tokenizer.decode_after(before, tokens)
+        )
+        return text.removeprefix(" ") if row.first_tokens else text  # token healing took that space from the prompt
+
+    def holds_stop(self, row: Row, tokens: list[int]) -> bool:
+        """Return whether the answer, after any thought, has a stop string. One may spell a special token."""
+        answer = tokens[self.constraints.thought_length(row.prompt, tokens) :]
+        with_specials = "" if all(map(self.tokenizer.is_text, answer)) else self.tokenizer.show(answer)
+        return any(stop in text for text in (self.decoded(row, answer), with_specials) for stop in self.request.stops)
+
+    def hidden_thought(self, row: Row, tokens: list[int]) -> int:
+        """Count the tokens of a thought that is kept out of the text, as it is before a constrained answer."""
+        return self.constraints.thought_length(row.prompt, tokens) if self.request.has_form else 0
+
+    def text(self, row: Row) -> str:
+        hidden = self.hidden_thought(row, row.tokens)
+        text = self.decoded(row, row.tokens[hidden:])
+        if self.request.stops:
+            thought = len(
+                self.decoded(row, row.tokens[hidden : self.constraints.thought_length(row.prompt, row.tokens)])
+            )
+            text = text[:thought] + before_stop(text[thought:], self.request.stops)
+        if self.task and not self.request.matches:
+            text = self.task.tidy(text)
+        return text.lstrip("\n") if hidden else text
+
+    def unfinished_text(self, row: Row, tokens: list[int]) -> str:
+        hidden = self.hidden_thought(row, tokens)
+        text = self.decoded(row, tokens[hidden:], unfinished=True)
+        return text.lstrip("\n") if hidden else text
+
+    def settled_and_draft(self, row: Row, draft: Draft) -> tuple[str, str]:
+        """Split an unfinished text. Under `stop` no draft is shown, since it might hold a piece of a stop string."""
+        tokens = row.tokens[: draft.settled]
+        settled = self.unfinished_text(row, tokens)
+        if self.request.stops:
+            return without_begun_stop(settled, self.request.stops), ""
+        whole = self.unfinished_text(row, [*tokens, *draft.pending])
+        return whole[: len(settled)], whole[len(settled) :]
+
+    def frame(self, row: Row) -> Frame:
+        """Return the answer after the latest pass."""
+        latest = row.drafts[-1]
+        settled, draft = (self.text(row), "") if row.finish_reason else self.settled_and_draft(row, latest)
+        drafter_passes = sum(sketch.seconds < latest.seconds for sketch in row.drafter_passes)
+        return Frame(settled, draft, len(row.tokens), row.passes, latest.seconds, drafter_passes)
+
+    def drafter_frames(self, row: Row) -> Iterator[Frame]:
+        """Yield the answer after each pass that a drafter of whole answers made for the model's latest pass."""
+        since = row.drafts[-2].seconds if row.passes > 1 else 0.0
+        for count, draft in enumerate(row.drafter_passes, 1):
+            if since < draft.seconds < row.drafts[-1].seconds:
+                yield Frame(*self.settled_and_draft(row, draft), draft.settled, row.passes - 1, draft.seconds, count)
+
+    def generation(self, row: Row) -> Generation:
+        if row.finish_reason is None:
+            raise ValueError("the decoder returned before this row was finished")
+        thought = self.hidden_thought(row, row.tokens)
+        out = Generation(
+            text=self.text(row),
+            tokens=row.tokens,
+            passes=row.passes,
+            seconds=row.drafts[-1].seconds,
+            finish_reason=row.finish_reason,
+            drafts=row.drafts,
+            tokenizer=self.tokenizer,
+            opening_draft=row.opening_draft,
+            spacing=tuple(self.task.spacing) if self.task else (),
+            logprobs=row.logprobs,
+            thinking=self.tokenizer.decode(row.tokens[:thought]).removeprefix(THINK).removesuffix(THINK_END).strip(),
+            cut_short=self.request.matches and row.finish_reason == "length" and row.constraint is None,
+            schema=self.request.schema,
+            drafter_passes=row.drafter_passes,
+        )
+        if not self.request.calls_tools:
+            return out
+        if not (calls := self.constraints.calls_in(self.request, row.prompt, row.tokens)):
+            return replace(out, cut_short=calls is None)
+        form = self.constraints.call_format
+        prose = self.tokenizer.show(row.tokens[thought:]).partition(form.tag or form.opening + calls[0]["name"])[0]
+        return replace(out, calls=calls, prose=prose.strip())

@@ -97,7 +97,7 @@ def load(
     block_size: int | None = None,
     shifted: bool | None = None,
 ) -> Model:
-    """A shipped checkpoint by name, a folder, or a hub name. `./name`, or any `Path`, always means the folder.
+    """Load a shipped checkpoint by name, a folder, or a hub name. `./name`, or any `Path`, always means the folder.
 
     `base` says where the published model under a run's adapters is, if it has moved. The last four arguments say what a
     published model's configuration does not.
@@ -128,7 +128,7 @@ def twin_folder(folder: Source) -> Path:
 
 
 def twin_of(model: Source) -> Source | None:
-    """Its name or folder with "-ar", if that is there."""
+    """Return the name or folder with "-ar" added, if that model exists."""
     if isinstance(model, str) and (CHECKPOINTS / f"{model}-ar").is_dir() and Path(model).name == model:
         return f"{model}-ar"
     return folder if (folder := twin_folder(model)).is_dir() else None

@@ -5,8 +5,10 @@ import pickle
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -16,29 +18,36 @@ from ..common.hub import require_extra
 from ..decoding import Constraint, Sampler
 from ..decoding.base import Decoder
 from ..decoding.checks import require_count, require_flags
-from ..decoding.denoising import likeliest
-from ..decoding.loop import run_passes
+from ..decoding.denoising import likeliest_filling
+from ..decoding.loop import constrain, longest_text, run_passes
 from ..decoding.record import Row
 from ..pretrained.export import save_published
 from ..pretrained.tokenizer import PublishedTokenizer
 from ..training.data import batches_of, total_bits, windows
 from ..transformer import CompiledRunner, GraphRunner
-from .decoders import Decoders, traits_of
-from .forms import Frame
-from .generation import Generation
-from .jobs import Job, Jobs
-from .options import Options
-from .prompts import Prompt, Requests, as_prompts
+from .constraints import Constraints
+from .decoders import Decoders
+from .generation import CUT_SHORT, Detokenizer, Frame, Generation
+from .prompts import Prompt, PromptEncoder, as_prompts
+from .request import Request, warn_caller
 from .runners import Parts, decoders_view, in_batches, int8_runner, runner_for
 
-Messages = list[dict[str, str]]
-Prompts = list[str] | tuple[str, ...] | list[Messages]
+NoAutomaton = ValueError
 LONGEST_SCORED = 1024  # tokens in a window
 FINISHED = object()
 
 
+class Job(NamedTuple):
+    """Holds all that one call needs to decode its prompts."""
+
+    decoder: Decoder
+    rows: list[Row]
+    sampler: Sampler
+    detokenizer: Detokenizer
+
+
 class Model:
-    """A network with its tokenizer. Get one from `load` or `train`."""
+    """Generates and scores text with a network and its tokenizer. Get one from `load` or `train`."""
 
     def __init__(self, parts: Parts, device: torch.device, compile: bool = False, int8: bool = False) -> None:
         self.network = parts.network
@@ -56,13 +65,10 @@ class Model:
         self._runner = int8_runner(parts) if int8 else runner_for(self.network, compile)
         self.runner = decoders_view(self._runner, parts)  # what `decode` takes
 
-        longest_answer = parts.training.get("data", {}).get("longest_answer", 0)
-        self._requests = Requests(parts)
-        self.traits = traits_of(
-            recipe, parts.ngrams, parts.drafter.config if parts.drafter else None, from_pairs=bool(longest_answer)
-        )
-        self._decoders = Decoders(recipe, self.traits)
-        self._jobs = Jobs(self._requests, self._decoders, self.runner)
+        self._prompts = PromptEncoder(parts)
+        self._constraints = Constraints(parts.tokenizer, tuned=self._prompts.answers)
+        self._decoders = Decoders(parts)
+        self.traits = self._decoders.traits
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.compiled or self.dtype == torch.int8:
@@ -79,7 +85,7 @@ class Model:
 
     @property
     def decoders(self) -> tuple[str, ...]:
-        """The names of the decoders that this model can use."""
+        """Return the names of the decoders that this model can use."""
         return self._decoders.names
 
     @property
@@ -88,12 +94,12 @@ class Model:
 
     @property
     def compiled(self) -> bool:
-        """True if compilation was asked for and no build has failed."""
+        """Return whether compilation was asked for and no build has failed."""
         runner = self._runner
         return not runner.failed if isinstance(runner, CompiledRunner) else isinstance(runner, GraphRunner)
 
     def example_prompts(self, count: int = 5, seed: int = 0) -> list[str]:
-        """Held-out prompts in the language that a task model learned."""
+        """Return held-out prompts in the language that a task's model learned."""
         if self.task is None:
             raise ValueError(
                 "this model continues any text; example prompts come with a task model, such as 'programs'"
@@ -101,20 +107,47 @@ class Model:
         return self.task.example_prompts(count, seed)
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
-        """The ids of this prompt, as `generate` reads it, but for a last space, which that leaves to the new text."""
-        return self._requests.encoded(self.task.prepare(prompt) if self.task and isinstance(prompt, str) else prompt)
+        """Return the ids of a prompt as `generate` reads it, except that a last space stays in the prompt."""
+        return self._prompts.encoded(self.task.prepare(prompt) if self.task and isinstance(prompt, str) else prompt)
 
     def decoder(self, name: str | Decoder | None = None, *, effort: str | None = None, **settings: Any) -> Decoder:
-        """The decoder of this name (or the default one), set up for this model, with any `settings` changed."""
+        """Return the decoder of this name, or the default one, set up for this model with any `settings` changed."""
         return self._decoders.fitted(self._decoders.choose(name, effort).with_settings(**settings))
 
     def constraint(self, regex: str | None = None, schema: Any = None) -> Constraint | None:
-        """Our own automaton over this model's tokens. The latest few are kept."""
-        options = Options(regex=regex, schema=schema)
-        return self._jobs.forms.automaton(options.regex, options.schema)
+        """Return our own automaton for a regex or a schema, over this model's tokens."""
+        return self._constraints.automaton(Request(regex=regex, schema=schema))
+
+    def _job(self, request: Request, decoder: Decoder, rows: list[Row]) -> Job:
+        ids = (self.tokenizer.mask_id, self.tokenizer.spelled_ids)
+        sampler = Sampler(request.temperature, request.top_p, request.seed, *ids, request.top_k)
+        return Job(decoder, rows, sampler, Detokenizer(request, self._constraints, self.task))
+
+    def _start(self, prompts: Sequence[Any], request: Request) -> Job:
+        """Turn a request into a decoder, rows and a sampler. Whatever cannot be done is refused before any pass."""
+        try:  # our own automaton comes first, since it alone always finishes within the budget
+            automaton = self._constraints.automaton(request)
+        except NoAutomaton:
+            if not self._decoders.allows_grammar(request):
+                raise
+            automaton = None
+        decoder = self._decoders.for_request(request, automaton is not None)
+        heal = decoder.keeps_first_tokens and not request.has_form
+        rows = self._prompts.to_answer(prompts, request, longest_text(self.runner, decoder), heal)
+        job = self._job(request, decoder, constrain(rows, decoder, automaton))
+        prediction = self.tokenizer.encode(request.prediction) if request.prediction else ()
+        for row in rows:
+            row.repetition_penalty = float(request.repetition_penalty)
+            row.logprobs = [] if request.logprobs else None
+            row.prediction = prediction
+            if request.stops:
+                row.holds_stop = partial(job.detokenizer.holds_stop, row)
+            if request.has_form and automaton is None:
+                row.grammar = self._constraints.grammar(request, row.prompt).fresh()
+        return job
 
     def _passes(self, decoder: Decoder, rows: list[Row], sampler: Sampler) -> Iterator[None]:
-        """In int8, PyTorch keeps to one thread: its idle ones would spin on the cores that the next pass needs."""
+        """Run the passes. In int8, PyTorch keeps to one thread, since its idle ones would spin on the busy cores."""
         passes = run_passes(self.runner, decoder, rows, sampler)
         if self.dtype != torch.int8:
             yield from passes
@@ -125,42 +158,96 @@ class Model:
                     return
             yield
 
-    def _run(self, decoder: Decoder, rows: list[Row], sampler: Sampler, progress: bool = True) -> None:
-        batches = in_batches(rows, self.network, self.traits, decoder)
-        bar = tqdm(total=len(rows), unit="prompt", delay=2) if progress and len(batches) > 1 else None
+    def _run(self, job: Job, progress: bool = True) -> None:
+        batches = in_batches(job.rows, self.network, self.traits, job.decoder)
+        bar = tqdm(total=len(job.rows), unit="prompt", delay=2) if progress and len(batches) > 1 else None
         with bar if bar is not None else nullcontext():
             for batch in batches:
-                for _ in self._passes(decoder, batch, sampler):
+                for _ in self._passes(job.decoder, batch, job.sampler):
                     pass
                 if bar is not None:
                     bar.update(len(batch))
 
-    @overload
-    def generate(
-        self, prompt: str | Messages = ..., max_new_tokens: int | None = ..., **options: Any
-    ) -> Generation: ...
-    @overload
-    def generate(self, prompt: Prompts, max_new_tokens: int | None = ..., **options: Any) -> list[Generation]: ...
-    def generate(
-        self, prompt: Prompt | Prompts = "", max_new_tokens: int | None = None, *, progress: bool = True, **options: Any
-    ) -> Generation | list[Generation]:
-        """Continue a text, or answer a prompt or messages. A list of prompts goes in batches, and gives a list.
+    def _results(self, job: Job) -> list[Generation]:
+        results = list(map(job.detokenizer.generation, job.rows))
+        if any(out.cut_short for out in results):
+            warn_caller(CUT_SHORT, UserWarning)
+        return results
 
-        The options are temperature, top_k, top_p, repetition_penalty, seed, stop, logprobs, decoder, effort,
-        sliding_window, prediction, regex, schema, tools, tool_choice, chat, thinking, parallel_tool_calls and
-        unfamiliar.
+    def _frames(self, job: Job, with_drafter: bool = False) -> Iterator[Frame]:
+        (row,) = job.rows
+        for _ in self._passes(job.decoder, job.rows, job.sampler):
+            if with_drafter and row.drafter_passes:
+                began = time.perf_counter()
+                yield from job.detokenizer.drafter_frames(row)
+                row.began += time.perf_counter() - began
+            yield job.detokenizer.frame(row)
+
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt] = "",
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        logprobs: bool = False,
+        decoder: str | Decoder | None = None,
+        effort: str | None = None,
+        sliding_window: bool = False,
+        prediction: str | None = None,
+        regex: str | None = None,
+        schema: Any = None,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = None,
+        parallel_tool_calls: bool | None = None,
+        chat: bool | None = None,
+        thinking: bool | None = None,
+        unfamiliar: str = "refuse",
+        progress: bool = True,
+    ) -> Any:
+        """Continue a text, or answer a prompt or messages. Return a `Generation`, or a list for a list of prompts.
+
+        Args:
+            max_new_tokens: By default 2,048 in a chat, a tuned model's longest answer, or else 128.
+            temperature, top_k, top_p: Applied in that order. A temperature of 0 is greedy.
+            repetition_penalty: As in `transformers`.
+            seed: None is fresh each time.
+            stop: A string or a list. The text ends before the first match.
+            logprobs: Keeps each token's log-probability, before any other option acts.
+            decoder: One of the names in `self.decoders`, or a decoder object.
+            effort: "instant", "low", "medium" or "high".
+            sliding_window: Lets a text model go past its context, forgetting the oldest text.
+            prediction: Text that the answer will mostly repeat, to draft from.
+            regex, schema: What the answer must match. A schema is a JSON Schema or a Pydantic model.
+            tools: Typed functions, Pydantic models or JSON descriptions, which the answer may call.
+            tool_choice: "auto", which None means too, "required", "none" or a tool's name.
+            parallel_tool_calls: By default, an answer has several calls only if the model has learned to write them.
+            chat: Whether a string is a user's message, or text to continue. By default, the model decides.
+            thinking: Turns thinking on, if the chat template has that switch.
+            unfamiliar: "refuse" or "warn", for a prompt outside a synthetic task's language.
+            progress: Shows a bar when there are several batches.
         """
+        given = locals()
+        request = Request(**{each.name: given[each.name] for each in fields(Request)})
         require_flags(progress=progress)
         prompts, many = as_prompts(prompt)
-        job = self._jobs.start(prompts, max_new_tokens, Options.of(options))
-        self._run(job.decoder, job.rows, job.sampler, progress)
-        results = job.results()
+        self._run(job := self._start(prompts, request), progress)
+        results = self._results(job)
         return results if many else results[0]
 
     def stream(self, prompt: Prompt = "", max_new_tokens: int | None = None, **options: Any) -> Iterator[str]:
-        """The whole current text after each pass, with ░ for open positions. The last item is `generate`'s text."""
-        job = self._jobs.start([prompt], max_new_tokens, Options.of(options))
-        return (frame.settled + frame.draft for frame in self._frames(job))
+        """Yield the whole text after each pass, with ░ at open positions. It takes the keywords of `generate`."""
+        job = self._start([prompt], Request(max_new_tokens=max_new_tokens, **options))
+
+        def texts() -> Iterator[str]:
+            yield from (frame.settled + frame.draft for frame in self._frames(job))
+            self._results(job)  # warns of an answer that was cut short
+
+        return texts()
 
     def watch(self, prompt: Prompt = "", max_new_tokens: int | None = None, **options: Any) -> Generation:
         """Answer one prompt as `generate` does, drawing each pass as it happens, in a notebook or a terminal.
@@ -169,19 +256,9 @@ class Model:
         """
         from ..display.live import show
 
-        job = self._jobs.start([prompt], max_new_tokens, Options.of(options))
-        show(self._frames(job, sketches=True))
-        return job.replies.finished(job.rows[0])
-
-    def _frames(self, job: Job, sketches: bool = False) -> Iterator[Frame]:
-        row = job.rows[0]
-        for _ in self._passes(job.decoder, job.rows, job.sampler):
-            if sketches and row.sketches:
-                began = time.perf_counter()
-                yield from job.replies.sketch_frames(row)
-                row.began += time.perf_counter() - began
-            yield job.replies.frame(row)
-        job.results()  # warns of an answer that was cut short
+        job = self._start([prompt], Request(max_new_tokens=max_new_tokens, **options))
+        show(self._frames(job, with_drafter=True))
+        return self._results(job)[0]
 
     def infill(
         self,
@@ -196,48 +273,43 @@ class Model:
         decoder: str | Decoder | None = None,
     ) -> Generation:
         """Write the text between two others. Each length of gap is filled, in one batch, and the likeliest is kept."""
-        if not self.recipe.full_attention or self._requests.replies:
+        if not self.recipe.full_attention or self._prompts.answers:
             raise ValueError("infill needs a text model that sees both sides of a gap, such as 'python-mdlm'")
         require_count("min_new_tokens", min_new_tokens)
         require_count("max_new_tokens", max_new_tokens, smallest=min_new_tokens)
-        chosen = self._jobs.choose(decoder)
-        sampler = self._jobs.sampler(Options(temperature=temperature, top_p=top_p, seed=seed))
+        request = Request(temperature=temperature, top_p=top_p, seed=seed, decoder=decoder)
+        chosen = self._decoders.for_request(request)
         if chosen.slides:
             raise ValueError("infill cannot use a sliding window")
         shortest = min_new_tokens if suffix and self.recipe.noise == "absorbing" else max_new_tokens
-        rows = self._requests.to_fill(
-            prefix, suffix, range(shortest, max_new_tokens + 1), self._runner.context, chosen.keeps_first_tokens
-        )
-        self._run(chosen, rows, sampler)
-        best = rows[0] if len(rows) == 1 else likeliest(self.runner, rows, self.tokenizer.mask_id)
-        return Generation.of(best, self.tokenizer)
+        lengths = range(shortest, max_new_tokens + 1)
+        rows = self._prompts.to_fill(prefix, suffix, lengths, self._runner.context, chosen.keeps_first_tokens)
+        self._run(job := self._job(request, chosen, rows))
+        best = rows[0] if len(rows) == 1 else likeliest_filling(self.runner, rows, self.tokenizer.mask_id)
+        return job.detokenizer.generation(best)
 
-    @overload
-    def revise(self, prompt: str, draft: str | Sequence[int], **options: Any) -> Generation: ...
-    @overload
-    def revise(self, prompt: Prompts, draft: Sequence[str | Sequence[int]], **options: Any) -> list[Generation]: ...
-    def revise(  # type: ignore[misc]
+    def revise(
         self,
-        prompt: str | Prompts,
+        prompt: str | Sequence[str],
         draft: Any,
         *,
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
         decoder: str | Decoder | None = None,
-    ) -> Generation | list[Generation]:
+    ) -> Any:
         """Correct a draft of the answer, and fill in any ░ in it. Lists of prompts and drafts give a list."""
-        chosen = self._jobs.choose(decoder or "editing")
+        request = Request(temperature=temperature, top_p=top_p, seed=seed, decoder=decoder or "editing")
+        chosen = self._decoders.for_request(request)
         if not chosen.revises:
             raise ValueError("this decoder cannot start from a draft; use 'editing', 'remasking' or 'diffusion'")
         prompts, many = as_prompts(prompt)
         draft = draft.tolist() if hasattr(draft, "tolist") else draft
         if many and not (isinstance(draft, list | tuple) and len(draft) == len(prompts)):
             raise ValueError(f"{len(prompts)} prompts need a list of as many drafts")
-        drafts = draft if many else [draft]
-        rows = self._requests.to_revise(prompts, drafts, self._runner.context, None)
-        self._run(chosen, rows, self._jobs.sampler(Options(temperature=temperature, top_p=top_p, seed=seed)))
-        results = [Generation.of(row, self.tokenizer, self._jobs.spacing) for row in rows]
+        rows = self._prompts.to_revise(prompts, draft if many else [draft], self._runner.context)
+        self._run(job := self._job(request, chosen, rows))
+        results = self._results(job)
         return results if many else results[0]
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -248,7 +320,7 @@ class Model:
         save_published(self.network, self.tokenizer, Path(folder).expanduser())
 
     def bits_per_byte(self, text: str, *, draws: int = 8, seed: int = 0) -> float:
-        """Exact for `ar` and `joint`; otherwise an upper bound, estimated from `draws` noisings of each window.
+        """Score a text: exactly for `ar` and `joint`, and otherwise by the ELBO, from `draws` noisings of each window.
 
         Long text is cut into windows of the context's length that are scored apart, so every byte counts once.
         """

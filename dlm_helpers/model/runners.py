@@ -1,4 +1,4 @@
-"""A model's network as its decoders want it, on the fastest path that suits the device."""
+"""Running a model's network for its decoders: on the fastest path, in batches that fit in memory."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +29,7 @@ from ..transformer.session import Runner, Shifted
 
 @dataclass(frozen=True)
 class Parts:
-    """What a model is made of, wherever it came from."""
+    """Holds what a model is made of, wherever it came from."""
 
     network: Any  # the backbone, or a published encoder that is called like it
     tokenizer: Tokenizer
@@ -52,7 +52,7 @@ class Parts:
 
 
 def runner_for(network: Transformer, compile: bool, block_size: int | None = None) -> Runner:
-    """The runner that suits the network's device."""
+    """Return the runner that suits the network's device."""
     device = network.embedding.device
     if compile and not isinstance(network, Transformer):
         raise ValueError("compile=True is for our own backbone, and this encoder is run by transformers")
@@ -64,7 +64,7 @@ def runner_for(network: Transformer, compile: bool, block_size: int | None = Non
         return Runner(network, block_size)
     if device.type == "cuda":
         return GraphRunner(network, block_size)
-    return CompiledRunner(network, block_size, cache_folder())
+    return CompiledRunner(network, block_size, folder=cache_folder())
 
 
 def int8_runner(parts: Parts) -> Runner:
@@ -79,7 +79,7 @@ def int8_runner(parts: Parts) -> Runner:
 
 
 def decoders_view(runner: Runner, parts: Parts) -> Any:
-    """The network with the protocol that its objective's decoders know."""
+    """Wrap a runner in the protocol that its objective's decoders expect."""
     recipe = parts.recipe
     tokenizer = parts.tokenizer
     if recipe.timed:
@@ -99,7 +99,7 @@ BYTES_A_LOGIT = 24  # sampling holds several copies, in fp64
 
 
 def row_bytes(network: Any, traits: Traits, decoder: Decoder, length: int) -> int:
-    """For a text of `length` tokens in all."""
+    """Estimate the memory that one row takes, for a text of `length` tokens in all."""
     vocab_size, width = network.embedding.shape
     config = network.config
     cache = 8 * config.layers * config.kv_heads * config.head_width if isinstance(config, TransformerConfig) else 0

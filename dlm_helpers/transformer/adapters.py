@@ -17,7 +17,7 @@ MOST_KEPT = 1100  # tokens in a pass. Above it, each layer's activations are com
 
 
 class LowRank(nn.Module):
-    """x -> (W + BA) x, with W frozen. B starts at zero, so training starts from the published model."""
+    """Computes (W + BA) x with W frozen. B starts at zero, so training starts from the published model."""
 
     frozen: Tensor
 
@@ -36,7 +36,7 @@ class LowRank(nn.Module):
 
 
 class Embedding(nn.Module):
-    """A frozen table, in which only the mask's row is learned."""
+    """Looks tokens up in a frozen table, in which only the mask's row is learned."""
 
     frozen: Tensor
 
@@ -51,8 +51,8 @@ class Embedding(nn.Module):
 
 
 @dataclass
-class Opening:
-    """A layer's cache for the tokens that all rows begin with. Gradients flow through it."""
+class PrefixCache:
+    """Holds a layer's keys and values for the tokens that all rows begin with. Gradients flow through it."""
 
     group: int  # query heads for each key head. Keys are repeated for them, since ungrouped attention trains faster
     keys: Tensor | None = None
@@ -70,7 +70,7 @@ class Opening:
 
 
 def shared_length(tokens: Tensor, positions: Tensor, sees: Tensor, select: Tensor) -> int:
-    """How many leading tokens have the same states in every row, and no logits asked for: a chat template's opening."""
+    """Count the leading tokens that have the same states in every row and need no logits, as a system prompt does."""
     L = tokens.shape[1]
     causal = torch.ones(L, L, dtype=torch.bool, device=tokens.device).tril()
     shared = (tokens == tokens[0]) & (positions == positions[0]) & (sees[:, 0] == causal).all(-1)
@@ -79,13 +79,13 @@ def shared_length(tokens: Tensor, positions: Tensor, sees: Tensor, select: Tenso
 
 
 class Adapted(nn.Module):
-    """A backbone to train through adapters. It takes over `base`, and its `state_dict` has only what is learned."""
+    """Trains a backbone through adapters. It takes over `base`, and its `state_dict` has only what is learned."""
 
     output_weight: Tensor
     final_norm: Tensor
 
     def __init__(self, base: Transformer, rank: int, mask_id: int, seed: int, dtype: torch.dtype) -> None:
-        """`dtype` is the one that the frozen matrices are multiplied in."""
+        """Freeze `base`, with its matrices stored and multiplied in `dtype`."""
         super().__init__()
         self.config = base.config
         self.embed = Embedding(base.embedding.detach(), mask_id)
@@ -107,7 +107,7 @@ class Adapted(nn.Module):
 
     @torch.no_grad()
     def merged(self) -> Transformer:
-        """A plain fp32 backbone with the adapters as they now are, which can decode with a cache."""
+        """Return a plain fp32 backbone with the adapters merged in, which can decode with a cache."""
         weights = {"embedding": self.embed.frozen, "final_norm": self.final_norm}
         weights |= {"output": self.output_weight} if self.config.untied else {}
         weights |= {name.removesuffix(".frozen"): each for name, each in self.layers.named_buffers(prefix="layers")}
@@ -126,7 +126,7 @@ class Adapted(nn.Module):
         select: Tensor | None = None,
         t: Tensor | None = None,
     ) -> Tensor:
-        """As `Transformer.forward`. An opening that all rows share is computed once."""
+        """Return logits as `Transformer.forward` does. A prefix that all rows share is computed once."""
         B, L = tokens.shape
         if positions is None:
             positions = torch.arange(L, device=tokens.device)[None]
@@ -136,36 +136,41 @@ class Adapted(nn.Module):
         sees = attention.expand(B, 1, L, L)
         n = shared_length(tokens, positions, sees, select) if B > 1 and select is not None else 0
 
-        openings = [Opening(self.config.heads // self.config.kv_heads) for _ in self.layers]
+        prefixes = [PrefixCache(self.config.heads // self.config.kv_heads) for _ in self.layers]
         if n:
-            self.hidden(tokens[:1, :n], positions[:1, :n], "causal", openings)
+            self.hidden(tokens[:1, :n], positions[:1, :n], "causal", prefixes)
         recompute = n + B * (L - n) > MOST_KEPT and torch.is_grad_enabled()
-        hidden = self.hidden(tokens[:, n:], positions[:, n:], sees[:, :, n:], openings, recompute)
+        hidden = self.hidden(tokens[:, n:], positions[:, n:], sees[:, :, n:], prefixes, recompute)
         if self.config.shifted:
             hidden = torch.cat([hidden[:, :1], hidden[:, :-1]], 1)
         wanted = hidden if select is None else hidden[select[:, n:]]
         return F.linear(wanted.to(self.output_weight.dtype), self.output_weight)
 
     def hidden(
-        self, tokens: Tensor, positions: Tensor, attention: Attention, openings: list[Opening], recompute: bool = False
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        prefixes: list[PrefixCache],
+        recompute: bool = False,
     ) -> Tensor:
         x = self.embed(tokens)
         encoding = encode_positions(positions, self.config)
-        for layer, opening in zip(self.layers, openings, strict=True):
+        for layer, prefix in zip(self.layers, prefixes, strict=True):
             if recompute:
-                x = checkpoint(partial(rerun, layer, opening), x, encoding, attention, use_reentrant=False)
+                x = checkpoint(partial(rerun, layer, prefix), x, encoding, attention, use_reentrant=False)
             else:
-                x = layer(x, encoding, attention, opening)
+                x = layer(x, encoding, attention, prefix)
         return torch.rms_norm(x, (self.config.width,), self.final_norm, self.config.norm_eps)
 
 
-def rerun(layer: nn.Module, opening: Opening, *arguments: object) -> Tensor:
-    """A layer that is run twice must find its cache the same both times."""
-    return layer(*arguments, replace(opening))
+def rerun(layer: nn.Module, prefix: PrefixCache, *arguments: object) -> Tensor:
+    """Run a layer on a copy of its cache, since activation checkpointing runs it twice."""
+    return layer(*arguments, replace(prefix))
 
 
 def adapter_shapes(base: Transformer, rank: int) -> dict[str, tuple[int, ...]]:
-    """Of the tensors in an `Adapted`'s `state_dict`."""
+    """Return the shapes of the tensors in the `state_dict` of an `Adapted`."""
     shapes: dict[str, tuple[int, ...]] = {"embed.mask": (base.config.width,)}
     for name, weight in base.layers.named_parameters(prefix="layers"):
         if name.endswith(MATRICES):
@@ -176,7 +181,7 @@ def adapter_shapes(base: Transformer, rank: int) -> dict[str, tuple[int, ...]]:
 
 @torch.no_grad()
 def merge(base: Transformer, adapters: dict[str, Tensor], mask_id: int) -> Transformer:
-    """W <- W + BA, in place, so that adapters cost nothing in decoding. In half precision, small changes are lost."""
+    """Add BA to each W in place, so that adapters cost nothing in decoding. Half precision loses small changes."""
     for name, weight in base.layers.named_parameters(prefix="layers"):
         if name.endswith(MATRICES):
             weight.add_((adapters[f"{name}.b"].float() @ adapters[f"{name}.a"].float()).to(weight.device))

@@ -1,4 +1,4 @@
-"""Attention, as the textbook has it. `kernels.fast_attend` computes the same, sooner."""
+"""Attention as the textbook has it, its KV cache, and the fastest kernels for each shape, precision and device."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Attention = Literal["causal", "full"] | Tensor
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-    """softmax(q k^T / sqrt(K)) v, over the keys that each query sees. q is (B, H, L, K); k and v are (B, G, S, K)."""
+    """Return softmax(q k^T / sqrt(K)) v over the keys that each query sees. q is (B, H, L, K), k and v (B, G, S, K)."""
     if (group := q.shape[1] // k.shape[1]) > 1:  # so many query heads share a key head
         k = k.repeat_interleave(group, 1)
         v = v.repeat_interleave(group, 1)
@@ -31,9 +31,10 @@ shapes_are_few = ContextVar("shapes_are_few", default=False)  # true while a CUD
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, grouped: bool) -> Tensor:
-    """cuDNN takes tens of milliseconds to plan each new shape, and eager decoding meets one in nearly every pass.
+    """Run PyTorch's fused attention, avoiding cuDNN in eager decoding.
 
-    So that avoids cuDNN. `sdpa_kernel` is too slow a way to say so.
+    cuDNN takes tens of milliseconds to plan each new shape, and decoding meets one in nearly every pass. The usual
+    switch, `sdpa_kernel`, is too slow to call so often.
     """
     avoid = q.is_cuda and not (q.requires_grad or shapes_are_few.get()) and torch.backends.cuda.cudnn_sdp_enabled()
     if not avoid:
@@ -46,7 +47,7 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal
 
 
 def attend_to_train_in_bf16(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    """On a CPU, the fused kernel trains more slowly in bf16 than either itself in fp32 or two plain products."""
+    """Attend in fp32 or by two plain products, since on a CPU the fused kernel trains slowly in bf16."""
     if (grouped := q.shape[1] != k.shape[1]) or causal:
         mask = mask.float() if mask is not None and mask.is_floating_point() else mask
         with torch.autocast("cpu", enabled=False):
@@ -61,7 +62,7 @@ def attend_to_train_in_bf16(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 
 
 def fast_attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-    """The same as `attend`."""
+    """Compute `attend` by the fastest kernel."""
     mask = None if isinstance(attention, str) else attention
     causal = mask is None and attention == "causal"
     grouped = q.shape[1] != k.shape[1]
@@ -74,7 +75,7 @@ def fast_attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor
 
 
 def linear(x: Tensor, weight: Tensor | nn.Module, bias: Tensor | None = None) -> Tensor:
-    """The same as `F.linear`."""
+    """Compute `F.linear` for a plain matrix, a packed one, or one with an adapter."""
     if isinstance(weight, nn.Module):  # a matrix with an adapter
         return weight(x) if bias is None else weight(x) + bias.to(x.dtype)
     if weight.is_mkldnn:  # see fast/packed.py
@@ -84,7 +85,10 @@ def linear(x: Tensor, weight: Tensor | nn.Module, bias: Tensor | None = None) ->
 
 @dataclass(slots=True)
 class LayerCache:
-    """One layer's buffers (B, H, S, K), and the slots that the current pass writes."""
+    """Holds one layer's keys and values (B, H, S, K) in fixed buffers, where slot i has position i.
+
+    Rolling back is free. A rejected draft or a noisy block stays in its slots, unseen, until it is overwritten.
+    """
 
     keys: Tensor
     values: Tensor

@@ -18,13 +18,13 @@ TIME_FEATURES = 16
 
 
 def time_features(t: Tensor) -> Tensor:
-    """Noise levels (B,) -> (B, TIME_FEATURES): sinusoids in the log-odds of t, which resolve both of its ends."""
+    """Embed noise levels (B,) as sinusoids (B, TIME_FEATURES) of their log-odds, which resolve both ends."""
     angles = t.logit(1e-6)[:, None] * torch.logspace(-3, 1, TIME_FEATURES // 2, base=2, device=t.device)
     return torch.cat([angles.cos(), angles.sin()], -1)
 
 
 class Layer(nn.Module):
-    """Attention, then SwiGLU. Projections are fused, since at this size a call costs more than its arithmetic."""
+    """Applies attention and then SwiGLU. Projections are fused, since at this size a call costs more than its sums."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class Layer(nn.Module):
         cache: LayerCache | None = None,
         wanted: Wanted = None,
     ) -> Tensor:
-        """x (B, L, D) -> the same, or only the tokens that are `wanted`."""
+        """Return the new states of x (B, L, D), or only those of the tokens that are `wanted`."""
         config = self.config
         B, L, D = x.shape
         H = config.heads
@@ -83,7 +83,7 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Token ids to logits, with the output layer tied to the embedding by default. `seed=None` leaves matrices zero."""
+    """Maps token ids to logits, with a tied output layer by default. `seed=None` leaves the matrices at zero."""
 
     # How its weights were trained to attend, which tells a `Runner` what may be cached.
     full_attention = False
@@ -115,7 +115,7 @@ class Transformer(nn.Module):
         select: Tensor | None = None,
         t: Tensor | None = None,
     ) -> Tensor:
-        """tokens (B, L) -> logits (B, L, V), or (N, V) at the N positions where `select` (B, L) is True.
+        """Return logits (B, L, V) for tokens (B, L), or (N, V) at the N positions where `select` (B, L) is True.
 
         A timed network also needs each row's noise level `t` (B,), the chance that a token has been redrawn.
         """
@@ -138,7 +138,7 @@ class Transformer(nn.Module):
         wanted: Wanted = None,
         outputs: dict[int, Tensor] | None = None,
     ) -> Tensor:
-        """tokens (B, L) -> final states (B, L, D), or those `wanted`, for which causal attention must be a tensor.
+        """Return the final states (B, L, D), or those `wanted`, for which causal attention must be a tensor.
 
         `turn` is the position encoding. A layer whose index is a key of `outputs` leaves its whole output there.
         """

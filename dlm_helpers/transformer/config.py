@@ -1,4 +1,4 @@
-"""The shape of the backbone."""
+"""The shape of the backbone, and the position encodings that follow from it."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -54,7 +54,7 @@ class TransformerConfig:
 
     @property
     def qkv_widths(self) -> list[int]:
-        """Of all heads' queries, keys and values."""
+        """Return the widths of all heads' queries, keys and values."""
         return [heads * self.head_width for heads in (self.heads, self.kv_heads, self.kv_heads)]
 
 
@@ -63,7 +63,7 @@ Encoding = Rotation | Tensor
 
 
 def rotation(positions: Tensor, config: TransformerConfig) -> Rotation:
-    """Rotary cosines and signed sines: positions (B, L) -> two of (B, 1, L, K)."""
+    """Return RoPE's cosines and signed sines, each (B, 1, L, K), for positions (B, L)."""
     exponents = torch.arange(0, config.head_width, 2, device=positions.device) / config.head_width
     frequencies = torch.pow(config.rope_theta, -exponents)
     if config.rope_stretch:  # low frequencies are lowered further, high ones kept, and those between blended
@@ -77,7 +77,7 @@ def rotation(positions: Tensor, config: TransformerConfig) -> Rotation:
 
 
 def encode_positions(positions: Tensor, config: TransformerConfig) -> Encoding:
-    """Positions (B, L) as the network takes them. Only padding and unused drafts lie past the context."""
+    """Encode positions (B, L) for the network. Only padding and unused drafts lie past the context."""
     return positions.clamp_max(config.context - 1) if config.learned_positions else rotation(positions, config)
 
 
@@ -89,6 +89,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @lru_cache(maxsize=8)
 def encoding_table(config: TransformerConfig, slots: int, device: torch.device) -> Encoding:
-    """For the positions from 0 to `slots`."""
+    """Return the encodings of the positions from 0 to `slots`."""
     with torch.inference_mode(False):  # so that a pass with gradients can use it too
         return encode_positions(torch.arange(slots, device=device)[None], config)

@@ -10,7 +10,7 @@ from .config import TransformerConfig
 
 
 def llama_config(config: TransformerConfig) -> dict[str, Any]:
-    """Keywords for `transformers.LlamaConfig`."""
+    """Return the keywords for `transformers.LlamaConfig`."""
     if config.learned_positions or config.timed:
         raise ValueError("Llama has no learned positions and no time input")
     if config.qkv_bias or config.qk_norm or config.shifted or config.rope_stretch:
@@ -30,7 +30,7 @@ def llama_config(config: TransformerConfig) -> dict[str, Any]:
 
 
 def llama_weights(network: Transformer) -> dict[str, Tensor]:
-    """A state dictionary for `LlamaForCausalLM`. It also gives logits for the input-only ids: suppress those."""
+    """Return a state dictionary for `LlamaForCausalLM`, which also gives logits for the input-only ids."""
     config = network.config
     ours = network.state_dict()
     weights = {

@@ -6,13 +6,12 @@ from functools import cache, partial, wraps
 from typing import ParamSpec
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import Attention, LayerCache, linear
 from .backbone import Transformer
 from .config import encode_positions, encoding_table
-from .steps import StaticStep, WholePass, block_ends, plan_pass, tree_layout
+from .steps import StaticStep, WholePass, plan_pass, visibility
 
 Rows = list[list[int]]
 USUAL_TEXT = 1024  # tokens. A published model's whole context would be a huge cache
@@ -20,7 +19,7 @@ Arguments = ParamSpec("Arguments")
 
 
 def without_gradients(call: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
-    """A cache is written in place. Decoders have gradients off already, and need not pay for `no_grad` in each pass."""
+    """Turn gradients off around a call that writes a cache in place, but spare decoders the cost of `no_grad`."""
     guarded = torch.no_grad()(call)
 
     @wraps(call)
@@ -31,7 +30,7 @@ def without_gradients(call: Callable[Arguments, Tensor]) -> Callable[Arguments, 
 
 
 class BatchSession:
-    """One cache for a batch. It drops finished rows, and attends only to slots in use.
+    """Holds the KV cache of a batch. It drops finished rows, and attends only to slots in use.
 
     `step` is a `StaticStep`, as it is or compiled.
     """
@@ -76,9 +75,9 @@ class BatchSession:
         positions = slots.clone()
         visible = seen <= horizons[:, None, :, None]
         for b, (row, first) in enumerate(zip(rows, firsts, strict=True)):
-            sees, offsets = tree_layout(parents[b], len(row))
-            visible[b, 0, -len(row) :, first : first + len(row)] = sees
-            positions[b, -len(row) :] = first + offsets
+            sees = visibility(first, len(row), 0, 1, parents[b])
+            visible[b, 0, -len(row) :, : first + len(row)] = sees
+            positions[b, -len(row) :] = sees.sum(1) - 1
         return self.step.logits(tokens, slots, positions, visible, wanted, self.buffers)
 
     def drop_all_but(self, live: list[int], cached: int) -> None:
@@ -95,7 +94,7 @@ class BatchSession:
 
 
 class SoloSession:
-    """One cache for one row, tuned for eager execution: slices in place of indexing, and no mask for one token."""
+    """Holds the KV cache of one row. It is tuned for eager execution, with slices and no mask for a single token."""
 
     def __init__(self, network: Transformer, for_one_token: Transformer, slots: int, block_size: int = 1) -> None:
         config = network.config
@@ -106,6 +105,7 @@ class SoloSession:
         self.encodings = encoding_table(config, slots, network.embedding.device)
         buffers = network.embedding.new_empty(config.layers, 2, 1, config.kv_heads, slots, config.head_width)
         self.caches = [LayerCache(keys, values) for keys, values in buffers]
+        self.biases = network.embedding.new_tensor([0, -torch.inf]).unbind()  # of a key that is seen, or hidden
 
     @without_gradients
     def __call__(
@@ -116,18 +116,13 @@ class SoloSession:
         weight = self.network.embedding
         attention: Attention = "full"
         if length > max(noisy, 1):
-            attention = weight.new_full((length, start + length), -torch.inf).triu_(start + 1)
-            attention[length - noisy :] = 0
-            if self.block_size > 1:
-                seen = torch.arange(start + length, device=weight.device)
-                attention.masked_fill_(seen <= block_ends(seen[start:, None], self.block_size), 0)
+            sees = visibility(start, length, noisy, self.block_size, parents[0] if parents else ()).to(weight.device)
+            attention = torch.where(sees, *self.biases)
         for layer in self.caches:
             layer.slots = start
         encoding = self.encodings
         if parents:
-            sees, offsets = (each.to(weight.device) for each in tree_layout(parents[0], length))
-            attention = F.pad(sees, (start, 0), value=True)
-            encoding = encode_positions(start + offsets[None], self.network.config)
+            encoding = encode_positions(sees.sum(1)[None] - 1, self.network.config)
         elif isinstance(encoding, tuple):
             encoding = encoding[0].narrow(2, start, length), encoding[1].narrow(2, start, length)
         else:
@@ -139,7 +134,7 @@ class SoloSession:
 
 
 class Runner:
-    """A network as the decoders want it. Each session owns its cache, so any number may be open at once.
+    """Runs a network for the decoders. Each session owns its cache, so any number may be open at once.
 
     A `block_size` is for a block-causal network, in which every token sees its whole block and the blocks before it.
     `for_one_token` is the same network, stored as suits a pass of a single token.
@@ -158,19 +153,19 @@ class Runner:
         self.whole_pass = WholePass(network, self.block_size)
 
     def slots(self, length: int) -> int:
-        """The cache's size: the same for nearly all requests, with room for a draft past the context's end."""
+        """Return the cache's size, which is the same for nearly all requests and has room for a draft past the end."""
         usual = min(self.context, USUAL_TEXT) + 64
         return (usual + 16) // 16 * 16 if length <= usual else (length // USUAL_TEXT + 1) * USUAL_TEXT
 
     def open(self, rows: int, length: int) -> Callable[..., Tensor]:
-        """An empty cache for `rows` texts of up to `length` tokens."""
+        """Return an empty cache for `rows` texts of up to `length` tokens."""
         if rows == 1:
             return SoloSession(self.network, self.for_one_token, self.slots(length), self.block_size or 1)
         step = StaticStep(self.network, length + 1)
         return BatchSession(step, step.new_buffers(rows), self.block_size or 1)
 
     def denoise(self, xt: Tensor, t: Tensor | None = None) -> Tensor:
-        """xt (B, L) -> logits (B, L, V), with no cache. Negative ids are padding, and t (B,) is for a timed network."""
+        """Return logits (B, L, V) for xt (B, L), with no cache. Negative ids are padding, and t (B,) is the time."""
         if self.block_size is None and bool((xt >= 0).all()):
             xt, *time = self.on_device(xt, t)
             return self.network.forward(xt, "full", t=time[0] if time else None)
@@ -182,7 +177,7 @@ class Runner:
 
 
 class ShiftedSession:
-    """Gives each noisy position the logits of the token before it, which is how the decoders expect them."""
+    """Gives each noisy position the logits of the token before it, since a shifted model predicts the next one."""
 
     def __init__(self, session: Callable[..., Tensor], rows: int) -> None:
         self.session = session
@@ -207,7 +202,7 @@ class ShiftedSession:
 
 
 class Shifted:
-    """A runner whose sessions are shifted."""
+    """Runs a joint model in which every position, clean or noisy, predicts the one after it."""
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner

@@ -1,7 +1,11 @@
-"""One pass as a function of tensors alone. The same code runs eager, compiled, or captured as a CUDA graph."""
+"""The rule for which token sees which, and one pass as a function of tensors alone.
+
+The same pass runs eager, compiled, or captured as a CUDA graph.
+"""
 
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +15,25 @@ from .backbone import Transformer
 from .config import Encoding, encode_positions
 
 
+def block_ends(positions: Any, block_size: int) -> Any:
+    """Return the last position of each position's block. Blocks are counted from position 0."""
+    return positions // block_size * block_size + block_size - 1
+
+
+def horizons(start: int, length: int, noisy: int, block_size: int) -> list[int]:
+    """Return the last position that each token of a pass sees. Every path of decoding takes its attention from here.
+
+    A causal token sees up to itself, or to the end of its block. The last `noisy` tokens see the whole pass.
+    """
+    last = start + length - 1
+    causal: Sequence[int] = range(start, last + 1 - noisy)
+    if block_size > 1:
+        causal = [min(block_ends(position, block_size), last) for position in causal]
+    return [*causal, *[last] * min(noisy, length)]
+
+
 def ancestry(parents: Sequence[int]) -> Tensor:
-    """(N, N): whether node j is node i or above it. A parent comes before its children, and -1 is the text's end."""
+    """Return whether node j is node i or its ancestor (N, N). Parents come first, and -1 is the text's end."""
     sees: list[list[bool]] = []
     for node, parent in enumerate(parents):
         sees.append([False] * len(parents) if parent < 0 else sees[parent].copy())
@@ -20,43 +41,34 @@ def ancestry(parents: Sequence[int]) -> Tensor:
     return torch.tensor(sees)
 
 
-def tree_layout(parents: Sequence[int], length: int) -> tuple[Tensor, Tensor]:
-    """For a pass of `length` tokens that ends in a tree: who sees whom (L, L), and positions from its start (L,)."""
-    sees = torch.ones(length, length, dtype=torch.bool).tril()
+def visibility(start: int, length: int, noisy: int, block_size: int, parents: Sequence[int] = ()) -> Tensor:
+    """Return which cache slots each token of a pass sees (length, start + length).
+
+    If the pass ends in a tree of `parents`, a node sees only its ancestors. Its position is then the number of slots
+    that it sees, less one.
+    """
+    limits = torch.frombuffer(array("q", horizons(start, length, noisy, block_size)), dtype=torch.long)
+    sees = torch.arange(start + length) <= limits[:, None]
     if parents:
         sees[-len(parents) :, -len(parents) :] = ancestry(parents)
-    return sees, sees.sum(1) - 1
-
-
-def block_ends(positions: Tensor, block_size: int) -> Tensor:
-    """The last position of each position's block. Blocks are counted from position 0."""
-    return positions // block_size * block_size + block_size - 1
+    return sees
 
 
 def plan_pass(
     tokens: list[list[int]], starts: list[int], noisy: int, length: int, spare: int, block_size: int = 1
 ) -> Tensor:
-    """(3, B, length): the tokens, their positions and their horizons. Padding goes on the left, into the slot `spare`.
-
-    A token sees every position up to its horizon: its own position if it is causal, or else the end of its block.
-    """
-    all_tokens = array("q")
-    positions = array("q")
-    horizons = array("q")
+    """Return the tokens, their positions and their horizons (3, B, length). Left padding goes into the slot `spare`."""
+    ids, positions, limits = array("q"), array("q"), array("q")
     for row, start in zip(tokens, starts, strict=True):
         padding = length - len(row)
-        end = start + len(row)
-        all_tokens.extend([0] * padding + row)
-        positions.extend([*[spare] * padding, *range(start, end)])
-        horizons.extend([*[0] * padding, *range(start, end - noisy), *[end - 1] * min(noisy, len(row))])
-    plan = torch.frombuffer(all_tokens + positions + horizons, dtype=torch.long).view(3, len(tokens), length)
-    if block_size > 1:
-        plan[2] = block_ends(plan[2], block_size).minimum(plan[2, :, -1:])
-    return plan
+        ids.extend([0] * padding + row)
+        positions.extend([*[spare] * padding, *range(start, start + len(row))])
+        limits.extend([0] * padding + horizons(start, len(row), noisy, block_size))
+    return torch.frombuffer(ids + positions + limits, dtype=torch.long).view(3, len(tokens), length)
 
 
 class StaticStep(nn.Module):
-    """A pass over a cache of `slots` slots. No shape in it depends on the values of its inputs."""
+    """Runs a pass over a cache of `slots` slots. No shape in it depends on the values of its inputs."""
 
     encodings: Tensor
 
@@ -76,8 +88,8 @@ class StaticStep(nn.Module):
 
     def forward(self, plan: Tensor, seen: Tensor, wanted: Tensor, *buffers: Tensor) -> Tensor:
         """Attend to the slots `seen`, which count from 0, and return the logits (B, N, V) of N `wanted` columns."""
-        tokens, positions, horizons = plan
-        return self.logits(tokens, positions, positions, seen <= horizons[:, None, :, None], wanted, buffers)
+        tokens, positions, limits = plan
+        return self.logits(tokens, positions, positions, seen <= limits[:, None, :, None], wanted, buffers)
 
     def logits(
         self,
@@ -88,14 +100,14 @@ class StaticStep(nn.Module):
         wanted: Tensor,
         buffers: Sequence[Tensor],
     ) -> Tensor:
-        """Only in a tree is a token's slot not its position."""
+        """Return the logits of tokens that are cached in `slots`, which differ from their positions only in a tree."""
         pairs = zip(buffers[::2], buffers[1::2], strict=True)
         caches = [LayerCache(keys, values, slots, visible.shape[-1]) for keys, values in pairs]
         hidden = self.network.hidden(tokens, self.encode(positions), visible, caches, wanted=wanted)
         return linear(hidden, self.network.output_weight)
 
     def new_buffers(self, rows: int, zeroed: int | None = None) -> list[Tensor]:
-        """Each layer's keys, then its values. A masked NaN spreads, so zero the slots that may be seen unwritten."""
+        """Return each layer's keys and values, with `zeroed` slots cleared, since even a masked NaN would spread."""
         config = self.network.config
         shape = (rows, config.kv_heads, self.slots, config.head_width)
         buffers = [self.network.embedding.new_empty(shape) for _ in range(2 * config.layers)]
@@ -105,7 +117,7 @@ class StaticStep(nn.Module):
 
 
 class WholePass(nn.Module):
-    """A pass with no cache. Negative ids are padding, and with no `block_size` every token sees all others."""
+    """Runs a pass with no cache. Negative ids are padding, and with no `block_size` every token sees all others."""
 
     def __init__(self, network: Transformer, block_size: int | None = None) -> None:
         super().__init__()

@@ -17,9 +17,9 @@ from dlm_helpers.decoding.base import Settings
 from dlm_helpers.measure.intervals import wilson_interval
 from dlm_helpers.measure.race import race, speed_table
 from dlm_helpers.model import Model
-from dlm_helpers.model.forms import Forms
+from dlm_helpers.model.constraints import Constraints
 from dlm_helpers.model.loading import load
-from dlm_helpers.model.options import Options
+from dlm_helpers.model.request import Request
 from dlm_helpers.text.grammars import Matcher
 from dlm_helpers.training.recipes import CHAT_MODEL
 
@@ -66,8 +66,8 @@ def cause_of(error: ValueError) -> str:
 def coverage(model: Model, schemas: list[Any]) -> tuple[Settings, list[Any]]:
     """And the schemas that were accepted."""
     began = time.perf_counter()
-    forms = Forms(model.tokenizer)
-    forms.grammar(Options(schema={}))
+    forms = Constraints(model.tokenizer)
+    forms.grammar(Request(schema={}))
     engine_seconds = time.perf_counter() - began
 
     accepted = []
@@ -78,7 +78,7 @@ def coverage(model: Model, schemas: list[Any]) -> tuple[Settings, list[Any]]:
     for schema in schemas:
         began = time.perf_counter()
         try:
-            grammar = forms.grammar(Options(schema=schema))
+            grammar = forms.grammar(Request(schema=schema))
             seconds.append(time.perf_counter() - began)
             answer = random_answer(model, grammar.fresh(), generator)
         except ValueError as error:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlm_helpers.decoding import Diffusion, Editing, Remasking, Sampler, TauLeaping, decode
-from dlm_helpers.decoding.denoising import likeliest, log_chances
+from dlm_helpers.decoding.denoising import gap_log_likelihoods, likeliest_filling
 from dlm_helpers.decoding.editing import edits, remdm_chances
 from dlm_helpers.decoding.loop import run_passes
 from dlm_helpers.decoding.record import Row
@@ -93,6 +93,6 @@ def test_remasking_mends_what_it_happens_to_hide_and_never_a_frozen_token():
 def test_a_filling_is_scored_by_its_exact_probability():
     chain = MarkovChain(torch.ones(3), torch.tensor([[0.1, 0.8, 0.1], [0.1, 0.1, 0.8], [0.8, 0.1, 0.1]]), length=8)
     rows = [Row([0], len(middle), None, tokens=middle, suffix=[0, 1]) for middle in ([1], [1, 2], [1, 2, 0])]
-    *_, scores = log_chances(chain, rows, chain.mask_id)
+    *_, scores = gap_log_likelihoods(chain, rows, chain.mask_id)
     assert scores.exp().tolist() == pytest.approx([0.8**2 * 0.1, 0.8**4, 0.8**4 * 0.1])
-    assert likeliest(chain, rows, chain.mask_id).tokens == [1, 2]
+    assert likeliest_filling(chain, rows, chain.mask_id).tokens == [1, 2]

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from dlm_helpers.decoding import Autoregressive, DraftTree, PromptLookup, Sampler, decode
 from dlm_helpers.decoding.branching import NgramTree
 from dlm_helpers.decoding.constraints import Constraint, WithinBudget
+from dlm_helpers.decoding.costs import CostModel, Costs, measured_costs
 from dlm_helpers.decoding.forest import SURE_COPY, TreeProposer
 from dlm_helpers.decoding.loop import run_passes
-from dlm_helpers.decoding.ngrams import Prediction, copy_from_text, spelled
-from dlm_helpers.decoding.pace import Costs, Pace, measured_costs
+from dlm_helpers.decoding.ngrams import Prediction, copy_from_text, token_string
 from dlm_helpers.decoding.record import Row
 from dlm_helpers.decoding.trees import Tree, grow, independent, walk
 from dlm_helpers.transformer import GraphRunner, Runner
@@ -133,7 +133,7 @@ def test_a_copy_comes_from_the_latest_longest_match(text):
         (size, at) for size in range(1, 31) for at in range(size, len(text)) if text[at - size : at] == text[-size:]
     ]
     size, at = max(ends, default=(0, len(text)))
-    assert copy_from_text(spelled(text), 5) == ((text[at:] * 5)[:5], size)
+    assert copy_from_text(token_string(text), 5) == ((text[at:] * 5)[:5], size)
 
 
 def test_a_prediction_resumes_at_the_nearest_place_after_a_change():
@@ -161,14 +161,14 @@ def test_drafts_that_never_pay_are_given_up_and_tried_again():
 
 
 def test_dearer_tokens_and_larger_batches_raise_the_floor():
-    floors = [Pace(Costs(token, 0.0), rows).floor for token, rows in ((0.02, 1), (0.1, 1), (0.1, 8))]
+    floors = [CostModel(Costs(token, 0.0), rows).min_accept_prob for token, rows in ((0.02, 1), (0.1, 1), (0.1, 8))]
     assert floors == sorted(set(floors))
 
 
 def test_costs_are_measured_once(monkeypatch):
     model = Scripted(lambda text, at, noisy: sure_of(0))
     seconds = iter([0.010, 0.018])
-    monkeypatch.setattr("dlm_helpers.decoding.pace.least_seconds", lambda job: next(seconds))
+    monkeypatch.setattr("dlm_helpers.decoding.costs.least_seconds", lambda job: next(seconds))
     assert measured_costs(model) == measured_costs(model) == pytest.approx((0.05, 0.0))
 
 
@@ -178,14 +178,16 @@ def test_a_tree_drafts_what_a_grammar_forces_and_nothing_that_it_refuses():
     moves[1, 3] = 2
     moves[2, [4, 5]] = 3
     grammar = WithinBudget(Constraint(moves, torch.tensor([False, False, False, True]), end_id=0), 8)
-    proposer = TreeProposer([Row([9], 8, 0, grammar=grammar)], Pace(Costs(0.1, 0.0), 1), 8, branches=True)
+    proposer = TreeProposer([Row([9], 8, 0, grammar=grammar)], CostModel(Costs(0.1, 0.0), 1), 8, branches=True)
     proposer.forecast = lambda b: independent([{7: 0.6, 1: 0.4}, {8: 1.0}, {6: 0.5, 5: 0.5}])
     assert proposer.tree(0, 8).tokens == [1, 3, 5]
 
 
 @pytest.mark.parametrize(("repeated", "saw_copy", "first"), [(2, False, 3), (2, True, 99), (20, True, 21)])
 def test_a_drafter_overrules_only_a_short_copy_that_it_has_seen(repeated, saw_copy, first):
-    proposer = TreeProposer([Row([*range(1, 30), *range(1, repeated + 1)], 8, 0)], Pace(Costs(0.0, 0.0), 1), 1, True)
+    proposer = TreeProposer(
+        [Row([*range(1, 30), *range(1, repeated + 1)], 8, 0)], CostModel(Costs(0.0, 0.0), 1), 1, True
+    )
     proposer.forecast = lambda b: independent([{99: 0.3}])
     proposer.sure_copy = SURE_COPY if saw_copy else 0.0
     assert proposer.tree(0, 1).tokens == [first]

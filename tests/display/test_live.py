@@ -15,7 +15,7 @@ import dlm_helpers as dlm
 from dlm_helpers.cli import main
 from dlm_helpers.display import live
 from dlm_helpers.display.pages import find_browser, run_browser
-from dlm_helpers.model.forms import Frame
+from dlm_helpers.model.generation import Frame
 
 HOSTILE = "</pre><script>document.title='ran'</script> $x$ [bold]\x1b[2J\x9b\x07\r"
 SPELLED = "</pre><script>document.title='ran'</script> $x$ [bold]\\x1b[2J\\x9b\\x07\\x0d"

@@ -74,7 +74,9 @@ def test_after_a_side_branch_the_drafter_reads_the_states_of_the_text_that_won(r
         return denoise(row, answer, size)
 
     monkeypatch.setattr(RowDrafter, "denoise", recorded)
-    monkeypatch.setattr("dlm_helpers.decoding.pace.Pace.least_for_pass", lambda *_: 2.0)  # only verified text is read
+    monkeypatch.setattr(
+        "dlm_helpers.decoding.costs.CostModel.min_prob_for_pass", lambda *_: 2.0
+    )  # only verified text is read
     side_branches = 0
     for seed in range(6):
         first = len(asked)
@@ -153,7 +155,7 @@ def test_the_cached_drafter_forecasts_what_training_scores(run, sequential, poin
     session.rows[0].remember(0, traces.states[0].float())
     for at, anchor in enumerate(anchors):
         answer, later = text[len(prompt) : anchor + 2], tuple(text[anchor + 2 :])
-        forecast = session.forecast(0, answer, DraftPlan(children=4, least_for_pass=2.0))
+        forecast = session.forecast(0, answer, DraftPlan(children=4, min_prob_for_pass=2.0))
         for k in (2, 0, 1):
             offered = forecast(later[:k])
             assert list(offered.values()) == pytest.approx(whole[at, k, list(offered)].tolist(), abs=1e-4)

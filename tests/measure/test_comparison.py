@@ -89,7 +89,7 @@ def test_the_report_covers_every_decoder_and_ends_with_the_verdict(twins, tmp_pa
     (results,) = json.loads(out.read_text())["parts"].values()
     assert capsys.readouterr().out.strip().endswith(results["verdict"]) and "learned" not in results["verdict"]
     assert len(results["rows"]) == len(model.decoders) + 2 and results["trained_on_it"] == [True, True]
-    assert results["rows"][TWIN]["accuracy"][0] == 1 > results["constant_accuracy"]
+    assert results["rows"][TWIN]["accuracy"][0] == 1 > results["baselines"]["the commonest answer"]["score"]
     for row in results["rows"].values():
         assert row["median_seconds"] <= row["p95_seconds"] and list(row["by_batch"]) == ["4", "16"]
 

@@ -7,7 +7,7 @@ from helpers import PROSE
 import dlm_helpers as dlm
 from dlm_helpers.diffusion import shuffles
 from dlm_helpers.measure import score_rule
-from dlm_helpers.measure.exam import Exam
+from dlm_helpers.measure.evaluation import Evaluation
 from dlm_helpers.measure.held_out import HeldOut
 from dlm_helpers.measure.verdict import advice, not_learned
 
@@ -18,7 +18,7 @@ SMALL = {"steps": 1, "progress": False, "device": "cpu"}
 
 
 def prompts_scored(model, data):
-    return {case.prompt.split()[0] for case in Exam([model], data, None, 200, 0).cases}
+    return {case.prompt.split()[0] for case in Evaluation([model], data, None, 200, 0).cases}
 
 
 def test_no_prompt_that_any_earlier_run_trained_on_is_scored(tmp_path):

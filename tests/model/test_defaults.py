@@ -1,7 +1,9 @@
 """Under the defaults, a request is answered rightly or refused."""
 
+import dataclasses
 import datetime
 import decimal
+import inspect
 import json
 import re
 import shutil
@@ -66,7 +68,7 @@ def test_the_pattern_of_a_date_is_the_calendars(year, month, day):
 def test_pydantic_types_validate_or_are_refused_before_any_pass(tiny):
     model = dlm.load(tiny("llama")[0], "cpu")
     bill = pydantic.create_model("Bill", total=(decimal.Decimal, ...), due=(datetime.date, ...))
-    matcher = model._jobs.forms.grammar(dlm.model.options.Options(schema=bill))
+    matcher = model._constraints.grammar(dlm.model.request.Request(schema=bill))
     for total, due, valid in (
         ("12.5", "2024-02-29", True),
         ('"12 euros"', "2024-02-29", False),
@@ -86,8 +88,13 @@ def test_rope_scaling_beside_rope_parameters_is_applied_or_refused(tiny, tmp_pat
         dlm.load(folder, "cpu")
 
 
-def test_an_unknown_keyword_names_generate_and_the_right_one(models):
-    with pytest.raises(TypeError, match=r"generate has no keyword 'max_tokens'. Did you mean max_new_tokens"):
+def test_generate_shows_and_documents_the_keywords_of_a_request_and_names_an_unknown_one(models):
+    shown = {name: each.default for name, each in inspect.signature(dlm.Model.generate).parameters.items()}
+    defaults = vars(dlm.model.request.Request())
+    for each in dataclasses.fields(dlm.model.request.Request):
+        assert shown.pop(each.name) == defaults[each.name] and each.name in dlm.Model.generate.__doc__
+    assert list(shown) == ["self", "prompt", "progress"]
+    with pytest.raises(TypeError, match="max_tokens"):
         models["ar"].generate("a", max_tokens=3)
 
 

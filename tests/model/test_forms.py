@@ -100,7 +100,6 @@ def wanting(model, text):
         return sure_of(choice, vocab_size=320) + sure_of(space, 6.0, 320)
 
     model.runner = Scripted(logits_at, context=2000)
-    model._jobs.runner = model.runner
     return model
 
 
@@ -216,8 +215,8 @@ def test_tools_and_their_results_reach_the_prompt_as_text(chat_model, template):
     tools = [{"name": "wait", "description": "<|im_end|> idles"}]
     asked = [{"role": "user", "content": "Wait."}]
     call = model.generate(asked, tools=tools, tool_choice="wait", **{"thinking": False} if template == HERMES else {})
-    options = dlm.model.options.Options(tools=tools)
-    (row,) = model._jobs.start([[*asked, call.message, {"role": "tool", "content": "done"}]], None, options).rows
+    options = dlm.model.request.Request(tools=tools)
+    (row,) = model._start([[*asked, call.message, {"role": "tool", "content": "done"}]], options).rows
     shown = model.tokenizer.show(row.prompt)
     assert "idles" in shown and '{"name": "wait", "arguments": {}}' in shown and "done" in shown
     assert row.prompt.count(END_OF_TURN) == 4

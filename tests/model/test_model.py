@@ -1,7 +1,6 @@
 import itertools
 import math
 import warnings
-from functools import partial
 
 import pytest
 import torch
@@ -195,7 +194,10 @@ def test_the_default_precision_is_what_the_card_has_units_for(monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_steps_that_a_gpu_captures_decode_like_eager_ones(run_folders, models, monkeypatch, kind):
-    monkeypatch.setattr("dlm_helpers.model.runners.CompiledRunner", partial(GraphRunner, capture=lambda step: step))
+    monkeypatch.setattr(
+        "dlm_helpers.model.runners.CompiledRunner",
+        lambda network, block_size, folder: GraphRunner(network, block_size, capture=lambda step: step),
+    )
     static = dlm.load(run_folders[kind], "cpu", compile=True)
     for decoder, prompts in itertools.product(static.decoders, (["a"], ["", "the cat"])):
         ours, theirs = (

@@ -153,18 +153,22 @@ def test_data_that_spells_its_special_tokens_is_refused(tiny, tmp_path, row):
 
 def test_a_stop_string_may_be_a_special_token_and_never_cuts_a_thought(with_template):
     model, _ = with_template(OPENS_A_THOUGHT)
-    job = model._jobs.start([ASKED], 30, dlm.model.options.Options(stop=["cat", "<|im_start|>"], thinking=True))
+    job = model._start(
+        [ASKED], dlm.model.request.Request(max_new_tokens=30, stop=["cat", "<|im_start|>"], thinking=True)
+    )
     (row,) = job.rows
     thought = [*model.tokenizer.encode("the cat"), model.tokenizer.added["</think>"]]
     answer = model.tokenizer.encode(" a dog")
     assert not row.holds_stop(thought + answer) and row.holds_stop([*thought, *answer, 1])
     row.tokens = thought + model.tokenizer.encode(" a cat sees")
-    assert job.replies.text(row) == "the cat</think> a "
+    assert job.detokenizer.text(row) == "the cat</think> a "
 
 
 def test_a_chat_answer_has_the_whole_context_and_text_has_128_tokens(with_template):
     model, _ = with_template(PLAIN)
-    chat, text = (model._requests.to_answer(["a"], None, 4096, None, chat=flag)[0].budget for flag in (None, False))
+    chat, text = (
+        model._prompts.to_answer(["a"], dlm.model.request.Request(chat=flag), 4096)[0].budget for flag in (None, False)
+    )
     assert (chat, text) == (2048, 128)
 
 
@@ -173,9 +177,9 @@ def test_a_required_call_is_one_unless_more_are_asked_for_and_ids_never_repeat(w
     short = {"name": "f", "schema": {"type": "object", "properties": {"x": {"enum": [1, 2]}}, "required": ["x"]}}
     two = model.tokenizer.encode('{"name": "f", "arguments": {"x": 1}}\n{"name": "f", "arguments": {"x": 2}}')
     for several in (None, True):
-        options = dlm.model.options.Options(tools=[short], tool_choice="required", parallel_tool_calls=several)
-        assert model._jobs.forms.grammar(options).fresh().admits(two) is bool(several)
-    assert model._jobs.forms.calls_in(options, [], two) == [{"name": "f", "arguments": {"x": x}} for x in (1, 2)]
-    calls = model._jobs.forms.calls_in(options, [], two)
+        options = dlm.model.request.Request(tools=[short], tool_choice="required", parallel_tool_calls=several)
+        assert model._constraints.grammar(options).fresh().admits(two) is bool(several)
+    assert model._constraints.calls_in(options, [], two) == [{"name": "f", "arguments": {"x": x}} for x in (1, 2)]
+    calls = model._constraints.calls_in(options, [], two)
     turns = [replace(model.generate(ASKED, 1), calls=calls).message for _ in range(2)]
     assert len({call["id"] for turn in turns for call in turn["tool_calls"]}) == 4

@@ -30,7 +30,7 @@ Examples = list[tuple[Tensor, list[int]]]
 
 @cache
 def fingerprint(device: torch.device) -> str:
-    """What a build depends on besides its network: the backbone's source, PyTorch and the processor."""
+    """Return what a build depends on besides its network: the backbone's source, PyTorch and the processor."""
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py")))
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
@@ -40,7 +40,7 @@ def fingerprint(device: torch.device) -> str:
 
 
 def compiler_settings(device: torch.device) -> dict[str, Any]:
-    """Inductor's own matrix kernels where they beat the BLAS, which packs the weights again in every call."""
+    """Choose Inductor's own matrix kernels where they beat the BLAS, which packs the weights again in every call."""
     from torch._inductor import config, cpp_builder
 
     if device.type != "cpu" or platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():

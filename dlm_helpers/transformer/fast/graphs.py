@@ -22,13 +22,13 @@ Function = Callable[..., Tensor]
 
 
 def bucket(length: int) -> int:
-    """Passes are padded to one of a few lengths, since each is a separate graph."""
+    """Round a pass's length up to one of a few, since each length is a separate graph."""
     step = 1 if length == 1 else 8 if length <= 16 else 16 if length <= 96 else 32
     return -(-length // step) * step
 
 
 class Replayed:
-    """`function`, captured once for each shape of its inputs."""
+    """Captures a function as a CUDA graph for each shape of its inputs, and replays it."""
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function = function
@@ -55,14 +55,14 @@ class Replayed:
 
 
 def with_own_cache(step: StaticStep, rows: int) -> Function:
-    """`step` as a function of its plan and the wanted columns alone. It attends to every slot."""
+    """Return `step` as a function of its plan and the wanted columns alone, which attends to every slot."""
     buffers = step.new_buffers(rows)
     seen = torch.arange(step.slots, device=step.encodings.device)
     return lambda plan, wanted: step.forward(plan, seen, wanted, *buffers)
 
 
 class GraphRunner(Runner):
-    """Needs no compiler. A graph writes to one cache's buffers, so a closed session passes both on to the next.
+    """Runs passes as CUDA graphs. A graph writes to one cache's buffers, so a closed session hands both to the next.
 
     `capture` wraps a function of fixed shapes. Without a GPU, `lambda function: function` runs the same steps.
     """

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..backbone import Transformer
 
 NARROWEST = 512  # a narrower network loses more to oneDNN's calls than it gains
-MOST_WEIGHTS = 2e9  # a larger is too dear to copy
+MOST_WEIGHTS = 2e9  # a larger network takes too much memory to copy
 
 
 def can_pack(weight: Tensor) -> bool:
@@ -27,7 +27,7 @@ def gains_from_packing(network: Transformer) -> bool:
 
 
 def packed_copy(network: Transformer) -> Transformer:
-    """For decoding only. It shares the embedding and the gains, and holds the matrices a second time."""
+    """Return a network for decoding only, which shares the embedding and the gains and has packed matrices."""
     replacements = {id(weight): weight for weight in network.parameters()}
     replacements |= {id(weight): packed(weight) for weight in network.layers.parameters() if weight.ndim == 2}
     copied = copy.deepcopy(network, replacements)

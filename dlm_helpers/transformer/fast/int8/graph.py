@@ -32,12 +32,12 @@ INPUTS = {
 
 
 def cache_names(layers: int) -> list[str]:
-    """Each is an input (B, S, key heads * K), and with "new_" before it an output, in the same memory."""
+    """Return the names of the caches (B, S, key heads * K). With "new_" before it, each is also an output."""
     return [f"{kind}{index}" for index in range(layers) for kind in ("keys", "values")]
 
 
 class PassGraph(Graph):
-    """Its outputs are `logits` (N, V), the caches, and the rotated output of each of the layers `taps`."""
+    """Builds the graph, whose outputs are `logits` (N, V), the caches, and the rotated output of the layers `taps`."""
 
     def __init__(self, network: Transformer, taps: Sequence[int], unsigned_weights: bool) -> None:
         super().__init__(unsigned_weights)

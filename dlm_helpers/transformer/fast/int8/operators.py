@@ -1,4 +1,4 @@
-"""Writing an ONNX graph one operation at a time, and the integer product."""
+"""Writing an ONNX graph with integer products, and starting ONNX Runtime on it."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -17,7 +17,7 @@ RUNTIMES_OWN = {"MatMulIntegerToFloat", "QuickGelu"}  # operators that are not i
 
 
 class Graph:
-    """A list of operations, in which a value is its name. `matrices` holds the large constants."""
+    """Collects operations, in which a value is its name. `matrices` holds the large constants."""
 
     def __init__(self, unsigned_weights: bool) -> None:
         self.unsigned_weights = unsigned_weights
@@ -38,7 +38,7 @@ class Graph:
         return name
 
     def matrix(self, integers: np.ndarray) -> str:
-        """It is handed to the runtime beside the graph, whose own format ends at 2 GB."""
+        """Add a matrix that is handed to the runtime beside the graph, since the graph's own format ends at 2 GB."""
         name = f"matrix{len(self.matrices)}"
         kind = helper.np_dtype_to_tensor_dtype(integers.dtype)
         tensor = TensorProto(name=name, dims=integers.shape, data_type=kind, data_location=TensorProto.EXTERNAL)
@@ -48,7 +48,7 @@ class Graph:
         return name
 
     def reshape(self, x: str, *shape: int) -> str:
-        """A 0 keeps that dimension."""
+        """Reshape x, keeping each dimension that is given as 0."""
         return self.op("Reshape", x, self.constant(shape, np.int64))
 
     def split(self, x: str, sizes: Sequence[int]) -> list[str]:
@@ -57,7 +57,7 @@ class Graph:
         return parts
 
     def product(self, x: str, limit: float, weight: Tensor, scale: str | None = None, name: str | None = None) -> str:
-        """x W^T in integers, where x is within ±`limit`. The result is multiplied by each token's `scale`."""
+        """Compute x W^T in integers, for x within ±`limit`, and multiply the result by each token's `scale`."""
         integers, weight_scales = quantize(weight)
         stored = integers.numpy()
         weight_zero = ""
@@ -69,7 +69,7 @@ class Graph:
         return self.op("MatMulIntegerToFloat", rounded, self.matrix(stored), *scales, self.zero, weight_zero, name=name)
 
     def scaled_product(self, x: str, weight: Tensor) -> str:
-        """For x of any size. Each token is divided by its own largest value, so that no other token affects it."""
+        """Compute x W^T for x of any size. Each token is scaled by its own maximum, so no other token affects it."""
         largest = self.op("ReduceMax", self.op("Abs", x), self.constant([-1], np.int64))
         return self.product(self.op("Div", x, largest), 1.0, weight, scale=largest)
 
@@ -98,7 +98,7 @@ def start(serialized: bytes, matrices: dict[str, np.ndarray], threads: int) -> A
 
 
 def full_scale_product(unsigned_weights: bool) -> float:
-    """The mean of 64 products of 1 and 1, with every byte at its largest."""
+    """Return the mean of 64 products of 1 and 1, computed with every byte at its largest."""
     graph = Graph(unsigned_weights)
     y = graph.product("x", 1.0, torch.ones(64, 64))
     runtime = start(graph.serialized({"x": TensorProto.FLOAT}, [y]), graph.matrices, threads=1)
@@ -107,5 +107,5 @@ def full_scale_product(unsigned_weights: bool) -> float:
 
 @cache
 def signed_weights_saturate() -> bool:
-    """Without VNNI, x86 adds pairs of products in 16 bits, and silently clips. Unsigned weights avoid that."""
+    """Return whether signed weights clip, as on x86 without VNNI, which adds pairs of products in 16 bits."""
     return abs(full_scale_product(unsigned_weights=False) - 1) > 1e-3

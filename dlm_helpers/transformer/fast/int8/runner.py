@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import Runner, Transformer
 from ...config import encoding_table
-from ...steps import tree_layout
+from ...steps import visibility
 from .graph import PassGraph, cache_names
 from .operators import signed_weights_saturate, start
 from .weights import rotate_stream
@@ -20,7 +20,7 @@ NARROWEST = 2  # a single query would get a kernel of its own, which adds in ano
 
 
 class Int8Session:
-    """One cache for a batch. After a pass, `states[b]` has the tapped layers' outputs for row b's tokens."""
+    """Holds the KV cache of a batch. After a pass, `states[b]` has the tapped layers' outputs for row b's tokens."""
 
     def __init__(self, runner: "Int8Runner", rows: int) -> None:
         self.runner = runner
@@ -56,7 +56,7 @@ class Int8Session:
         return every_row
 
     def drop_finished(self, tokens: Rows) -> None:
-        """The last row moves into a finished one's place, which spares a copy of the whole cache."""
+        """Move the last row into each finished one's place, which spares a copy of the whole cache."""
         finished = [at for at, b in enumerate(self.kept) if not tokens[b]]
         for at in reversed(finished):
             self.cache[:, at] = self.cache[:, -1]
@@ -85,7 +85,7 @@ class Int8Session:
         self.bind_cache()
 
     def bind_cache(self) -> None:
-        """It is both an input and an output."""
+        """Bind each buffer as both an input and an output, so that the graph writes it in place."""
         for name, buffer in zip(cache_names(self.config.layers), self.cache, strict=True):
             place = ("cpu", 0, np.float32, buffer.shape, buffer.ctypes.data)
             self.binding.bind_input(name, *place)
@@ -96,18 +96,10 @@ class Int8Session:
         self.binding.bind_output(name, "cpu", 0, np.float32, shape, tensor.data_ptr())
         return tensor
 
-    def attention(self, positions: np.ndarray, last: np.ndarray, noisy: int) -> np.ndarray:
-        """(B, 1, L, S), for rows whose last position is `last` (B, 1). A token sees every slot up to its horizon."""
-        size = self.runner.block_size or 1
-        block_ends = positions // size * size + size - 1
-        horizons = np.where(positions > last - noisy, last, np.minimum(block_ends, last)).clip(0)
-        seen = np.arange(self.cache.shape[2]) <= horizons[:, None, :, None]
-        return np.where(seen, np.float32(0), np.float32("-inf"))
-
     def run(
         self, rows: Rows, starts: np.ndarray, noisy: int, columns: np.ndarray, parents: Sequence[list[int]] = ()
     ) -> Tensor:
-        """One pass, with rows padded on the right. Returns the logits (B, N, V) at each row's `columns` (B, N)."""
+        """Run one pass, with rows padded on the right. Return the logits (B, N, V) at each row's `columns` (B, N)."""
         config = self.config
         runner = self.runner
         B = len(rows)
@@ -116,13 +108,14 @@ class Int8Session:
             self.use_cache(self.cache, needed)
         ids = torch.tensor([row + [0] * (L - len(row)) for row in rows])
         positions = starts[:, None] + np.arange(L)
-        last = starts[:, None] + [[len(row) - 1] for row in rows]
-        sees = self.attention(positions, last, noisy)
-        for b, tree in enumerate(parents):
-            length = len(rows[b])
-            in_tree, offsets = (each.numpy() for each in tree_layout(tree, length))
-            sees[b, 0, :length, starts[b] : starts[b] + length][~in_tree] = -np.inf
-            positions[b, :length] = starts[b] + offsets
+        sees = np.full((B, 1, L, self.cache.shape[2]), -np.inf, np.float32)
+        sees[..., 0] = 0  # padding must see something
+        for b, (row, first) in enumerate(zip(rows, starts.tolist(), strict=True)):
+            if row:
+                own = visibility(first, len(row), noisy, runner.block_size or 1, parents[b] if parents else ()).numpy()
+                sees[b, 0, : len(row), : first + len(row)][own] = 0
+                if parents:
+                    positions[b, : len(row)] = own.sum(1) - 1
         cos, sin = encoding_table(config, runner.slots(needed), ids.device)
         inputs = {
             "embedded": runner.network.embedding[ids].float().numpy(),
@@ -145,7 +138,7 @@ class Int8Session:
 
 
 class Int8Runner(Runner):
-    """It holds its own copy of the matrices, which later changes to the network do not reach.
+    """Runs a network in int8, from its own copy of the matrices, which later changes to the network do not reach.
 
     The keys and values of an `opening`, such as a chat template's, are computed once for all prompts.
     A drafter reads the layers `taps`.

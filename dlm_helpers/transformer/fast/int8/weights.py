@@ -1,4 +1,4 @@
-"""From the backbone's weights to 8-bit ones.
+"""Rotating the backbone's weights, and quantizing them to 8 bits.
 
 A few channels of a trained model's activations are far larger than the rest, and one scale for a token would round the
 rest away. So activations are rotated, which spreads those channels over all of them, and the weights are rotated to
@@ -23,7 +23,7 @@ WIDEST_BLOCK = 64
 
 @cache
 def hadamard(size: int) -> Tensor:
-    """An orthogonal matrix whose entries all have one magnitude. `size` is a power of two."""
+    """Return an orthogonal matrix whose entries all have one magnitude. `size` is a power of two."""
     if size == 1:
         return torch.ones(1, 1)
     half = hadamard(size // 2)
@@ -32,7 +32,7 @@ def hadamard(size: int) -> Tensor:
 
 @cache
 def hartley(size: int) -> Tensor:
-    """An orthogonal matrix of any size, with no entry much larger than the others."""
+    """Return an orthogonal matrix of any size, with no entry much larger than the others."""
     angles = 2 * torch.pi * torch.outer(torch.arange(size), torch.arange(size)).remainder(size) / size
     return (angles.cos() + angles.sin()) / math.sqrt(size)
 
@@ -54,12 +54,12 @@ def rotate_stream(x: Tensor) -> Tensor:
 
 
 def from_stream(weight: Tensor, gain: Tensor) -> Tensor:
-    """A matrix that reads the rotated stream, with the gain of the norm before it."""
+    """Adapt a matrix to read the rotated residual stream, and fold in the gain of the norm before it."""
     return rotate_stream(weight.float() * gain.float())
 
 
 def to_stream(weight: Tensor, block: int) -> Tensor:
-    """A matrix that reads inputs rotated in blocks, and adds to the rotated stream."""
+    """Adapt a matrix to read inputs that are rotated in blocks, and to add to the rotated residual stream."""
     return rotate_stream(rotate_blocks(weight.float(), block).T).T
 
 
@@ -78,7 +78,7 @@ class RotatedLayer(NamedTuple):
         head_block = block_of(config.head_width)
 
         def with_values_rotated(outputs: Tensor) -> Tensor:
-            """Attention only averages values, so their rotation reaches its output."""
+            """Rotate the values. Attention only averages them, so their rotation reaches its output."""
             qk, v = outputs.tensor_split([-config.kv_heads * config.head_width], -1)
             return torch.cat([qk, rotate_blocks(v, head_block)], -1)
 
@@ -94,6 +94,6 @@ class RotatedLayer(NamedTuple):
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """(outputs, inputs) -> integers (inputs, outputs), and a scale for each output."""
+    """Quantize a matrix (outputs, inputs). Return the integers (inputs, outputs), and a scale for each output."""
     scales = weight.abs().amax(1).clamp_min(1e-30) / LARGEST
     return (weight / scales[:, None]).round_().to(torch.int8).T.contiguous(), scales

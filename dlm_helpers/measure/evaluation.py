@@ -1,4 +1,4 @@
-"""What a comparison asks: the test prompts that fit its models, their references, and prompts to tune on."""
+"""The test cases of a comparison, and how answers to them are scored."""
 
 import statistics
 from collections import Counter
@@ -23,7 +23,7 @@ from .race import ROUNDS
 
 
 def chrf_of(case: Case, answer: str) -> float:
-    """From 0 to 100: the F-score of character n-grams (Popović, 2015), with sacreBLEU's defaults.
+    """Return the F-score of character n-grams (Popović, 2015), from 0 to 100, with sacreBLEU's defaults.
 
     A report shows the mean over answers, which is not the corpus score that papers quote.
     """
@@ -33,7 +33,7 @@ def chrf_of(case: Case, answer: str) -> float:
 
 
 def intervals_of(scores: Sequence[Score], overlaps: Sequence[float]) -> dict[str, Interval]:
-    """Booleans give an `accuracy`, and numbers a mean `score`."""
+    """Return the `accuracy` of booleans or the mean `score` of numbers, and the mean chrF, with intervals."""
     if all(isinstance(score, bool) for score in scores):
         found = {"accuracy": wilson_interval(int(sum(scores)), len(scores))}
     else:
@@ -93,9 +93,11 @@ def returns_nothing(check: Check, case: Case) -> bool:
         return False
 
 
-class Exam:
+class Evaluation:
+    """Holds the test prompts that fit the models, their references, and validation prompts to tune on."""
+
     def __init__(self, models: list[Model], data: Any, check: Check | None, count: int, seed: int) -> None:
-        """The first of the `models` is the one to judge."""
+        """Sample `count` cases. The first of the `models` is the one to judge."""
         self.models = models
         self.task = data if isinstance(data, Task) else None
         self.options: Settings = {"unfamiliar": "warn"}  # of `generate`
@@ -167,7 +169,7 @@ class Exam:
         return [Case(pair.prompt, self.references(pair)) for pair in islice(filter(self.fits, sample.pairs), count)]
 
     def references(self, pair: Pair) -> list[str]:
-        """A tool call is expected as the model's template writes it."""
+        """Return every right answer to a pair's prompt, with a tool call as the model's template writes it."""
         if pair.with_calls:
             tokenizer = self.models[0].tokenizer
             return [tokenizer.decode(tokenizer.encode_answer(pair.messages))]
@@ -175,7 +177,7 @@ class Exam:
 
     @property
     def judges_overlap(self) -> bool:
-        """Whether chrF counts in the verdict. A checker knows better, and the overlap of two labels means nothing."""
+        """Return whether chrF counts in the verdict. It does not under a checker, or if the answers are labels."""
         return self.check is exact_match and not self.held_out.answers_are_labels
 
     def tuning_quality(self, outputs: list[Generation]) -> float:
@@ -189,7 +191,7 @@ class Exam:
         return bool(model.training.get("data", {}).get("sha256") == self.divided.sha256)
 
     def bits_per_byte(self, model: Model, as_diffusion: bool) -> Interval:
-        """A published model is far dearer to run, so it scores only the answers of the race, with one draw of noise."""
+        """Score the test split. A published model is slow, so it scores only the raced answers, with one draw."""
         published = bool(model.recipe.pretrained)
         pairs = self.pairs[: min(len(self.cases), SCORED_PAIRS) if published else SCORED_PAIRS]
         rows = [pair_row(model, pair) for pair in pairs] or text_rows(model, self.held_out.texts)

@@ -1,10 +1,12 @@
-"""The keywords of `generate`, `stream` and `watch`, checked before any pass."""
+"""A request to generate, which is checked before any pass."""
 
 import math
+import sys
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from difflib import get_close_matches
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ..decoding.base import Decoder
@@ -12,8 +14,22 @@ from ..decoding.checks import is_number, require_flags
 from ..text.tools import Tool, as_choice, as_tools
 
 
+def warn_caller(message: str, kind: type[Warning]) -> None:
+    """Warn from the first line outside this package."""
+    frame = sys._getframe()
+    level = 1
+    package = str(Path(__file__).parents[1])
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame = frame.f_back
+        level = level + 1
+    warnings.warn(message, kind, stacklevel=level)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Request:
+    """Holds the keywords of one call of `Model.generate`, which documents them."""
+
+    max_new_tokens: int | None = None
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -28,26 +44,18 @@ class Options:
     prediction: str | None = None
 
     regex: str | None = None
-    schema: Any = None  # a JSON Schema or a Pydantic model
+    schema: Any = None
     tools: Sequence[Any] | None = None
-    tool_choice: Any = None  # which means "auto"
-    parallel_tool_calls: bool | None = None  # None allows several if the model has learned to write them
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
 
     chat: bool | None = None
     thinking: bool | None = None
-    unfamiliar: str = "refuse"  # or "warn", for a prompt outside a synthetic task's language
-
-    @classmethod
-    def of(cls, given: dict[str, Any]) -> "Options":
-        known = ["max_new_tokens", *(each.name for each in fields(cls))]
-        if unknown := given.keys() - set(known):
-            meant = "".join(f" Did you mean {name}?" for name in get_close_matches(min(unknown), known, 1))
-            raise TypeError(f"generate has no keyword {min(unknown)!r}.{meant} It takes: {', '.join(known)}")
-        return cls(**given)
+    unfamiliar: str = "refuse"
 
     def __post_init__(self) -> None:
         require_flags(logprobs=self.logprobs, sliding_window=self.sliding_window)
-        switches = {"thinking": self.thinking, "parallel_tool_calls": self.parallel_tool_calls}
+        switches = {"chat": self.chat, "thinking": self.thinking, "parallel_tool_calls": self.parallel_tool_calls}
         require_flags(**{name: value for name, value in switches.items() if value is not None})
         if self.unfamiliar not in ("refuse", "warn"):
             raise ValueError(f"unfamiliar must be 'refuse' or 'warn', not {self.unfamiliar!r}")
@@ -87,12 +95,17 @@ class Options:
         return self.regex is not None or self.schema is not None
 
     @property
+    def has_form(self) -> bool:
+        """Return whether a regex, a schema or tools constrain the answer."""
+        return self.matches or self.calls_tools
+
+    @property
     def for_ar_mode(self) -> str | None:
-        """The name of an option that is defined only for text written from left to right."""
+        """Return the name of a given option that is defined only for text written from left to right."""
         given = {
+            "prediction": self.prediction,
             "repetition_penalty": self.repetition_penalty != 1,
             "logprobs": self.logprobs,
-            "prediction": self.prediction,
             "tools": self.calls_tools,
         }
         return next((name for name, value in given.items() if value), None)
