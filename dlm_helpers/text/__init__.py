@@ -1,4 +1,4 @@
-"""The tokenizer, and reading corpora."""
+"""Text as a model meets it: files, tokenizers, chat messages, and the regexes, schemas and tools that bind it."""
 
 from .corpus import stdlib_corpus
 from .files import read_text

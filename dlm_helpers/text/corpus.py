@@ -1,4 +1,4 @@
-"""The running interpreter's standard library, as a corpus."""
+"""The default corpus, which is the source of the running interpreter's standard library."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ NOT_LIBRARY_SOURCE = {
 
 @dataclass(frozen=True)
 class Corpus:
-    """Documents by split. `validation` gives the held-out curve; `test`, if any, is never seen by the training loop."""
+    """Holds documents by split. Training reports its loss on `validation`, and never sees `test`."""
 
     train: list[str]
     validation: list[str]
@@ -34,13 +34,13 @@ class Corpus:
 
 
 def split_of_file(name: str) -> str:
-    """By a hash of the base name, so that a file stays held out in every Python version, even if it moves."""
+    """Choose a split by a hash of the file's base name, so that it is the same in every version of Python."""
     bucket = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) % 20
     return {0: "test", 1: "validation"}.get(bucket, "train")
 
 
 def stdlib_corpus() -> Corpus:
-    """This interpreter's standard-library source, with about 5% of files as validation and 5% as test."""
+    """Read this interpreter's standard library, with about 5% of files as validation and 5% as test."""
     root = Path(sysconfig.get_path("stdlib"))
     splits: dict[str, list[str]] = {"train": [], "validation": [], "test": []}
     for folder, subfolders, names in os.walk(root):

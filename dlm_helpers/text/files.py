@@ -1,4 +1,4 @@
-"""Opening a user's file, compressed or not, as bytes or as text."""
+"""Opens a user's file, compressed or not, as bytes or as text."""
 
 import io
 import json
@@ -16,16 +16,17 @@ from fsspec.utils import infer_compression
 
 
 class NotText(ValueError):
-    """A picture, or the like."""
+    """The error for a binary file, such as a picture, where text was expected."""
 
 
 def plain_suffix(path: Path) -> str:
-    """Of its name without .gz and the like, in lower case."""
+    """Return a file's suffix in lower case, looking past one of compression such as .gz."""
     return (path.with_suffix("") if infer_compression(path.name) else path).suffix.lower()
 
 
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
+    """Open a file as bytes, and decompress it if its name says so."""
     path = Path(path).expanduser()
     with path.open("rb") as raw:
         compression = infer_compression(path.name)
@@ -37,7 +38,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
 
 @contextmanager
 def opened_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
-    """UTF-8, UTF-16 or UTF-32, whatever the locale. Line ends become `\\n`."""
+    """Open a file as UTF-8, UTF-16 or UTF-32, whatever the locale. Line ends become `\\n`."""
     with opened(path) as raw:
         opening = raw.peek(4096)[:4096]
         encoding = json.detect_encoding(opening)
@@ -57,6 +58,6 @@ def opened_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """The whole of a file, as `opened_text` reads it."""
+    """Return a file's text. It may be compressed, and in UTF-8, UTF-16 or UTF-32."""
     with opened_text(path) as file:
         return file.read()

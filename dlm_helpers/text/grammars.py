@@ -1,4 +1,4 @@
-"""Grammars over any tokenizer, for decoding from left to right. llguidance matches them, and this writes its Lark."""
+"""Grammars for decoding from left to right with any tokenizer, written in Lark and matched by llguidance."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from .tokenizer import Tokenizer, shared_length
+from .tokenizer import Tokenizer, any_of, shared_length
 
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_TEXT = r"TEXT: /(.|\n)*/"
@@ -21,7 +21,7 @@ def first_line(error: str) -> str:
 
 
 class Engine:
-    """A tokenizer as llguidance reads it, and the pieces of a grammar that depend on it."""
+    """Writes and compiles grammars for one tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         from llguidance import LLTokenizer
@@ -36,16 +36,16 @@ class Engine:
         self.special = {text: id_ for text, id_ in tokenizer.added.items() if self.vocabulary.is_special_token(id_)}
 
     def literal(self, text: str) -> str:
-        """A template's own text, in which a special token's spelling is that token."""
-        spelling = "|".join(map(re.escape, sorted(self.special, key=len, reverse=True))) or "(?!)"
-        parts = filter(None, re.split(f"({spelling})", text))
+        """Return the Lark for a chat template's own text, in which a special token's spelling is that token."""
+        parts = filter(None, any_of(self.special).split(text))
         return " ".join(f"<[{self.special[part]}]>" if part in self.special else json.dumps(part) for part in parts)
 
     def text_until(self, rule: str, marker: str) -> str:
-        """A rule for any text, up to and including the first `marker`."""
+        """Return a rule that matches any text, up to and including the first `marker`."""
         return f"{rule}{'' if marker in self.special else '[lazy]'}: TEXT {self.literal(marker)}"
 
     def compiled(self, rules: Sequence[str], what: str) -> "Matcher":
+        """Compile `rules` to a matcher. `what` names their source for an error message."""
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)
@@ -57,11 +57,12 @@ class Engine:
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
+    """Return the Lark for JSON on one line that is valid under `schema`."""
     return f"%json {json.dumps({**schema, 'x-guidance': ONE_LINE})}"
 
 
 class Matcher:
-    """A `Grammar` for one answer. It goes back and forth as drafts are tried."""
+    """Tracks one answer's place in a grammar, and goes back when a draft is rejected. It is a decoder's `Grammar`."""
 
     def __init__(self, matcher: Any, tokenizer: Tokenizer) -> None:
         self.matcher = matcher
@@ -70,11 +71,11 @@ class Matcher:
         self.read: list[int] = []
 
     def fresh(self) -> "Matcher":
-        """Another, from one that has read nothing."""
+        """Return a copy of this matcher, which must have read nothing."""
         return Matcher(self.matcher.deep_copy(), self.tokenizer)
 
     def admits(self, answer: Sequence[int]) -> bool:
-        """Whether the grammar allows `answer` so far. It moves there, or as far as it can."""
+        """Return whether the grammar allows `answer` so far, and move to its end, or as far as is allowed."""
         shared = shared_length(self.read, answer)
         self.matcher.rollback(len(self.read) - shared)
         del self.read[shared:]
@@ -84,30 +85,31 @@ class Matcher:
             self.read.append(token)
         return True
 
-    def require_sound(self) -> None:
+    def require_no_error(self) -> None:
         if self.matcher.is_error():
             raise ValueError(f"the grammar is too complex to follow: {first_line(self.matcher.get_error())}")
 
     def allowed(self, answer: Sequence[int]) -> Tensor | None:
+        """Return a mask (V,) of the tokens that may follow `answer`, or None if `answer` breaks the grammar."""
         if not self.admits(answer):
-            self.require_sound()
+            self.require_no_error()
             return None
         if forced := self.matcher.compute_ff_tokens():
             return torch.arange(self.size) == forced[0]
         bits = np.unpackbits(np.frombuffer(self.matcher.compute_bitmask(), np.uint8), bitorder="little")
-        self.require_sound()
+        self.require_no_error()
         return torch.from_numpy(bits[: self.size].view(bool))
 
     def forced(self, answer: Sequence[int]) -> int | None:
+        """Return the token that must follow `answer`, or None if there is a choice."""
         self.admits(answer)
-        self.require_sound()
+        self.require_no_error()
         if self.matcher.is_stopped():
             return self.tokenizer.end_id
         return next(iter(self.matcher.compute_ff_tokens()), None)
 
     def captures(self, answer: Sequence[int]) -> list[tuple[str, bytes]] | None:
-        """What its named rules matched, in order, or None if `answer` is not whole. It must have read nothing."""
+        """Return what the named rules match, or None if `answer` is incomplete. The matcher must be fresh."""
         matcher = self.fresh()
-        return (
-            list(matcher.matcher.get_captures()) if matcher.admits(answer) and matcher.matcher.is_accepting() else None
-        )
+        complete = matcher.admits(answer) and matcher.matcher.is_accepting()
+        return list(matcher.matcher.get_captures()) if complete else None

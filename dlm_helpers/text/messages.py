@@ -1,4 +1,4 @@
-"""The many layouts of a chat's messages, brought to one: a role, a content, and perhaps tool calls."""
+"""Converts the many layouts of chat messages to one: a role, a content, and perhaps tool calls."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -18,9 +18,12 @@ ROLES = {
     "tool": ("tool", "function", "observation", "ipython"),
 }
 CONTENT_KEYS = ("content", "value", "parts", "text")
+TEXT_KEYS = ("text", "content", "value")  # of a part of the content
+NOT_A_MESSAGE = "it must be a dictionary with the strings 'role' and 'content'"
 
 
 def plain_name(name: object) -> str:
+    """Return a key or a role in lower case, without surrounding space or a byte-order mark."""
     return str(name).strip().lstrip("\ufeff").casefold()
 
 
@@ -33,7 +36,7 @@ def plain(value: Any) -> Any:
 
 
 def scalar_text(value: Any) -> str:
-    """Spell a number, a date or a time. Nothing else is turned into text, since it would be learned as its `repr`."""
+    """Return a number, a date or a time as text. Other objects are refused, lest their `repr` be learned."""
     if not isinstance(value, str | Number | date | time | UUID):
         raise ValueError(f"it holds a {type(value).__name__}, where text was expected")
     return str(value)
@@ -48,30 +51,30 @@ def content_text(content: Any) -> str:
     return "" if content is None else scalar_text(content)
 
 
-def call_in(part: Any) -> Any:
-    """Anthropic and Gemini put a tool call among the parts of a message."""
+def call_in_part(part: Any) -> Any:
+    """Return the tool call in one part of a message, if it has one. Anthropic and Gemini put calls there."""
     if not isinstance(part, Mapping):
         return None
     return part if part.get("type") == "tool_use" else part.get("functionCall")
 
 
 def part_text(part: Any) -> str:
+    """Return the text of one part of a message. A tool call has none, and a picture or the like is refused."""
     if not isinstance(part, Mapping):
         return content_text(part)
-    if call_in(part):
+    if call_in_part(part):
         return ""
     if part.get("functionResponse"):
         return content_text(part["functionResponse"].get("response"))
     kind = part.get("type") or "text"
-    if kind != "tool_result" and not (kind.endswith("text") and part.keys() & {"text", "content", "value"}):
+    if kind != "tool_result" and not (kind.endswith("text") and part.keys() & TEXT_KEYS):
         raise ValueError(f"only text can be read, and its content has a part with {', '.join(map(repr, part))}")
-    return content_text(
-        next((part[key] for key in ("text", "content", "value") if part.get(key) not in (None, "")), None)
-    )
+    values = (part.get(key) for key in TEXT_KEYS)
+    return content_text(next((value for value in values if value not in (None, "")), None))
 
 
-def tool_call(call: Any) -> dict[str, Any]:
-    """As `transformers` takes it, with its arguments parsed."""
+def normalized_call(call: Any) -> dict[str, Any]:
+    """Return a tool call in the layout that `transformers` takes, with its arguments parsed."""
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not function.get("name"):
         raise ValueError("a tool call needs a name and arguments")
@@ -85,8 +88,9 @@ def tool_call(call: Any) -> dict[str, Any]:
 
 
 def normalized_message(message: Any) -> Message:
+    """Return a message from OpenAI's, Anthropic's, Gemini's or ShareGPT's layout in ours."""
     if not isinstance(message, Mapping):
-        raise ValueError("it must be a dictionary with the strings 'role' and 'content'")
+        raise ValueError(NOT_A_MESSAGE)
     fields = {plain_name(key): plain(value) for key, value in message.items()}
     given_role = plain_name(fields.get("role") or fields.get("from"))
     role = next((role for role, names in ROLES.items() if given_role in names), None)
@@ -101,20 +105,23 @@ def normalized_message(message: Any) -> Message:
     calls = json.loads(calls) if isinstance(calls, str) else calls
     calls = list(calls) if isinstance(calls, list | tuple) else [calls]
     if isinstance(content, list | tuple):
-        calls += filter(None, map(call_in, content))
-        if role == "tool" and not all(
-            isinstance(part, Mapping) and part.keys() & {"text", "functionResponse"} for part in content
-        ):
+        calls += filter(None, map(call_in_part, content))
+        in_parts = all(isinstance(part, Mapping) and part.keys() & {"text", "functionResponse"} for part in content)
+        if role == "tool" and not in_parts:
             content = json.dumps(content, ensure_ascii=False)  # a result that is a list, and not a list of parts
     if not calls and not fields.keys() & set(CONTENT_KEYS):
-        raise ValueError("it must be a dictionary with the strings 'role' and 'content'")
+        raise ValueError(NOT_A_MESSAGE)
 
     found: Message = {"role": role, "content": content_text(content)}
     if calls:
-        found["tool_calls"] = list(map(tool_call, calls))
+        found["tool_calls"] = list(map(normalized_call, calls))
     if role == "tool":
         found |= {key: fields[key] for key in ("name", "tool_call_id") if fields.get(key)}
     return found | {key: fields[key] for key in ("reasoning_content", "tools") if fields.get(key)}
+
+
+def is_result(part: Any) -> bool:
+    return isinstance(part, Mapping) and bool(part.get("type") == "tool_result" or part.get("functionResponse"))
 
 
 def with_results_apart(messages: Iterable[Any]) -> list[Any]:
@@ -123,16 +130,12 @@ def with_results_apart(messages: Iterable[Any]) -> list[Any]:
     for message in map(plain, messages):
         key = next((key for key in ("content", "parts") if isinstance(message, Mapping) and message.get(key)), None)
         parts = message[key] if key and isinstance(message[key], list) else []
-        results = [
-            part
-            for part in parts
-            if isinstance(part, Mapping) and (part.get("type") == "tool_result" or part.get("functionResponse"))
-        ]
-        found += [
-            {"role": "tool", "content": part_text(part), "tool_call_id": part.get("tool_use_id")} for part in results
-        ]
-        if len(results) < len(parts) or not results:
-            found.append(message | {key: [part for part in parts if part not in results]} if results else message)
+        for part in filter(is_result, parts):
+            found.append({"role": "tool", "content": part_text(part), "tool_call_id": part.get("tool_use_id")})
+        if not any(map(is_result, parts)):
+            found.append(message)
+        elif others := [part for part in parts if not is_result(part)]:
+            found.append(message | {key: others})
     return found
 
 
@@ -147,6 +150,6 @@ def normalized_messages(messages: Iterable[Any]) -> list[Message]:
 
 
 def text_with_calls(message: Message) -> str:
-    """For a model whose template has no way to write a tool call: each is a line of JSON."""
+    """Return a message's content with each call as a line of JSON, for a template that cannot write calls."""
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
     return "\n".join(filter(None, [message["content"], *calls]))

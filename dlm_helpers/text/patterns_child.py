@@ -1,4 +1,4 @@
-"""The child process of `patterns.byte_automaton`: a pattern on standard input, and its automaton as JSON on output."""
+"""The child process of `patterns.byte_automaton`. It reads a pattern, and prints its automaton as JSON."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ END = 256
 TOO_LARGE = 3
 
 
-def main(most_states: int, megabytes: int) -> None:
+def main(max_states: int, megabytes: int) -> None:
     if sys.platform == "linux":
         import resource
 
@@ -32,7 +32,7 @@ def main(most_states: int, megabytes: int) -> None:
                     numbers[target] = len(states)
                     states.append(target)
                 moves[-1][byte] = numbers[target]
-        if len(states) > most_states:
+        if len(states) > max_states:
             sys.exit(TOO_LARGE)
     json.dump([moves, [state in final for state in states]], sys.stdout)
 

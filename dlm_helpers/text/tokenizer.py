@@ -1,6 +1,7 @@
 """A byte-level BPE tokenizer. Special ids have no spelling, so no text can be mistaken for one."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -17,6 +18,15 @@ SPECIAL_IDS = 4
 SMALLEST_VOCABULARY = 256 + SPECIAL_IDS
 
 
+class NoAutomaton(ValueError):
+    """The error for a valid regex or schema that our automaton cannot enforce. A grammar may be able to."""
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that captures the longest of `spellings` at a place, and with none matches nothing."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
+
+
 def require_unicode(text: str) -> None:
     try:
         text.encode()
@@ -25,13 +35,13 @@ def require_unicode(text: str) -> None:
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Of the beginning that two texts have in common."""
+    """Return the length of the common prefix of two sequences."""
     differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differing, min(len(first), len(second)))
 
 
 def as_plain_encoder(bpe: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """It then pads nothing, cuts nothing, and reads a special token's spelling as text."""
+    """Set `bpe` to pad nothing, cut nothing, and read a special token's spelling as text. Return it."""
     bpe.no_padding()
     bpe.no_truncation()
     bpe.encode_special_tokens = True
@@ -39,10 +49,13 @@ def as_plain_encoder(bpe: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
 
 
 class Tokenizer:
-    """The learned pieces, followed by four ids: end, start, reply (after a task's prompt) and mask."""
+    """Turns text into ids and back.
+
+    The learned pieces are followed by four special ids: end, start, reply (after a task's prompt) and mask.
+    """
 
     input_only = 3  # start, reply and mask are never predicted
-    other_ends: frozenset[int] = frozenset()
+    other_ends: frozenset[int] = frozenset()  # ids that end an answer, as `end_id` does
 
     def __init__(self, bpe: tokenizers.Tokenizer) -> None:
         self._bpe = as_plain_encoder(bpe)
@@ -78,17 +91,17 @@ class Tokenizer:
 
     @property
     def spelled_ids(self) -> int:
-        """How many ids a model may write. A published network can have spare rows after them."""
+        """Return how many ids a model may write. A published network can have spare rows after them."""
         return self.end_id + 1
 
     @cached_property
     def spaced_ids(self) -> list[int]:
-        """Those whose text begins with a space."""
+        """Return the ids whose text begins with a space."""
         return sorted(token for spelling, token in self._bpe.get_vocab().items() if spelling.startswith(("Ġ", "▁")))
 
     @cached_property
     def added(self) -> dict[str, int]:
-        """The tokens that were added to the learned pieces, by their spelling."""
+        """Return the ids of the tokens that were added to the learned pieces, by their spelling."""
         return {token.content: id_ for id_, token in self._bpe.get_added_tokens_decoder().items()}
 
     @cached_property
@@ -96,12 +109,12 @@ class Tokenizer:
         return isinstance(self._bpe.decoder, decoders.ByteLevel)
 
     def spelling(self, token: int) -> str:
-        """For showing a special id."""
+        """Return the name under which a special id is shown."""
         names = {self.end_id: "<end>", self.start_id: "<start>", self.reply_id: "<reply>", self.mask_id: "<mask>"}
         return names[token]
 
     def show(self, tokens: Sequence[int]) -> str:
-        """As `decode`, with special ids spelled out."""
+        """Decode tokens, with special ids spelled out."""
         runs = groupby(tokens, self.is_text)
         return "".join(self.decode(list(run)) if text else "".join(map(self.spelling, run)) for text, run in runs)
 
@@ -115,41 +128,42 @@ class Tokenizer:
         return list(self._bpe.encode(text, add_special_tokens=False).ids)
 
     def encode_documents(self, texts: Sequence[str]) -> Iterator[list[int]]:
-        """Each text followed by the end token, encoded on all cores."""
+        """Yield each text's ids, followed by the end token. It uses all cores."""
         for at in range(0, len(texts), 64):
             for encoding in self._bpe.encode_batch_fast(list(texts[at : at + 64]), add_special_tokens=False):
                 yield [*encoding.ids, self.end_id]
 
     def encode_prompt(self, prompt: str, reply: bool = False) -> list[int]:
-        """What a model reads before it writes: a text to continue or, with `reply`, a request to answer."""
+        """Encode a text to continue or, with `reply`, a request to answer."""
         tokens = [self.start_id, *self.encode(prompt)]
         return [*tokens, self.reply_id] if reply else tokens
 
     def join_turns(self, turns: Iterable[tuple[str, list[int]]]) -> list[int]:
-        """What a model that learned from pairs reads before it answers. One user's turn gives `encode_prompt`'s ids."""
+        """Join encoded turns into a prompt for a model of pairs. One user's turn gives `encode_prompt`'s ids."""
         closing = {"system": self.start_id, "user": self.reply_id, "tool": self.reply_id, "assistant": self.end_id}
         return [self.start_id, *(token for role, tokens in turns for token in (*tokens, closing[role]))]
 
     @property
     def chats(self) -> bool:
+        """Return whether the tokenizer has a chat template."""
         return False
 
     def for_pairs(self) -> "Tokenizer":
-        """As a model that learns from prompts and answers needs it."""
+        """Return the tokenizer to use for training on prompts and answers."""
         return self
 
     def for_text(self) -> "Tokenizer":
-        """As a model that learns to continue text needs it."""
+        """Return the tokenizer to use for training on plain text."""
         return self
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """All that decides the ids of a text or a conversation."""
+        """Return all that decides the ids of a text or a conversation, as a key for caches."""
         return self.to_json(), self.end_id
 
     @property
     def opening(self) -> list[int]:
-        """The ids that every user's message begins with, which a chat template can make long."""
+        """Return the ids that every prompt of one user's message begins with. A chat template can add many."""
         return []
 
     def encode_chat(
@@ -166,41 +180,44 @@ class Tokenizer:
         return self.join_turns(turns), self.encode_answer(messages)
 
     def encode_answer(self, messages: Sequence[Message]) -> list[int]:
-        """The last message, as the model should write it after the others, with its end token."""
+        """Encode the last message as the model should write it after the others, with its end token."""
         return [*self.encode(text_with_calls(messages[-1])), self.end_id]
 
     def is_text(self, token: int) -> bool:
         return 0 <= token < self.end_id
 
     def decode_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:
-        """The text that `tokens` add to those `before` them. SentencePiece drops the space that a text begins with."""
+        """Return the text that `tokens` add to those `before` them.
+
+        Decoding them alone would lose a leading space, which SentencePiece drops.
+        """
         if self.byte_level or not any(map(self.is_text, before)):
             return self.decode(tokens)
         anchor = self.encode("a")  # the real text might end in the middle of a run of bytes
         return self.decode([*anchor, *tokens]).removeprefix(self.decode(anchor))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Special ids give no text, and a character that is cut short gives U+FFFD."""
+        """Return the tokens' text. Special ids give none, and a character that is cut short gives U+FFFD."""
         return str(self._bpe.decode(list(filter(self.is_text, tokens))))
 
     def pieces(self) -> list[bytes]:
-        """The bytes of each id before the end token."""
+        """Return the bytes of each id before the end token, or raise `NoAutomaton` if they are not known."""
         if not self.byte_level or self._bpe.get_added_tokens_decoder():
-            raise ValueError("regex and schema need a byte-level tokenizer with no added tokens")
+            raise NoAutomaton("regex and schema need a byte-level tokenizer with no added tokens")
         printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]  # these spell themselves
         others = [byte for byte in range(256) if byte not in printable]
         byte_of = {chr(byte): byte for byte in printable} | {chr(256 + at): byte for at, byte in enumerate(others)}
         return [bytes(map(byte_of.__getitem__, str(self._bpe.id_to_token(id_)))) for id_ in range(self.end_id)]
 
     def count_bytes(self, tokens: Sequence[int]) -> int:
-        """The UTF-8 length of `tokens`, exact even where they split a character."""
+        """Return the UTF-8 length of `tokens`, which is exact even where they split a character."""
         if not self.byte_level:
             return len(self.decode(tokens).encode())
         return sum(len(self._bpe.id_to_token(token) or "") for token in tokens if token < self.end_id)
 
 
 def as_tokenizer(given: Any) -> Tokenizer:
-    """From one of ours, of `tokenizers` or of `transformers`, or from the path of a tokenizer.json."""
+    """Convert a tokenizer of ours, of `tokenizers` or of `transformers`, or the path of a tokenizer.json."""
     if isinstance(given, str | os.PathLike):
         source = read_text(given)
     elif isinstance(given, Tokenizer):

@@ -11,8 +11,8 @@ from .json_schemas import as_schema, for_writing, is_pydantic, strict_generator
 from .messages import Message
 
 Tool = dict[str, Any]  # a name, a description and parameters
-PARAMETERS = ("parameters", "input_schema", "inputSchema", "schema")
-KNOWN_KEYS = (*PARAMETERS, "outputSchema", "annotations", "cache_control", "_meta", "icons")
+SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "schema")
+KNOWN_KEYS = (*SCHEMA_KEYS, "outputSchema", "annotations", "cache_control", "_meta", "icons")
 CHOICES = ("auto", "required", "none")
 TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 INSTRUCTION = (
@@ -23,7 +23,7 @@ INSTRUCTION = (
 
 
 class CallFormat(NamedTuple):
-    """Calls are written as: opening, name, middle, arguments, (between, name, middle, arguments)..., closing."""
+    """Holds the text around calls: opening, name, middle, arguments, (between, name, middle, arguments)*, closing."""
 
     opening: str
     middle: str
@@ -32,24 +32,24 @@ class CallFormat(NamedTuple):
 
     @property
     def tag(self) -> str:
-        """What marks a call out from other text, if anything does."""
+        """Return the marker that opens a call, such as `<tool_call>`, or "" if there is none."""
         return found[0] if (found := TAG.match(self.opening)) else ""
 
 
 JSON_LINES = CallFormat('{"name": "', '", "arguments": ', '}\n{"name": "', "}")  # as `text_with_calls` has them
 
 
-def described(tool: Any) -> Tool:
+def as_tool(tool: Any) -> Tool:
+    """Convert a dictionary, a typed function or a Pydantic model to a tool's name, description and parameters."""
     if isinstance(tool, Mapping):
         fields = tool.get("function", tool)
         if not isinstance(fields, Mapping):
             raise ValueError("its 'function' must be a dictionary")
         name = fields.get("name")
         description = fields.get("description")
-        parameters: Any = next((fields[key] for key in PARAMETERS if fields.get(key)), {})
-        if not parameters and (
-            odd := [key for key in fields if key not in KNOWN_KEYS and isinstance(fields[key], Mapping | list)]
-        ):
+        parameters: Any = next((fields[key] for key in SCHEMA_KEYS if fields.get(key)), {})
+        odd = [key for key in fields if key not in KNOWN_KEYS and isinstance(fields[key], Mapping | list)]
+        if odd and not parameters:
             raise ValueError(f"it has {odd[0]!r}, and no 'parameters' with the JSON Schema of its arguments")
     elif is_pydantic(tool) or inspect.isroutine(tool):
         from pydantic import PydanticUserError, TypeAdapter
@@ -79,7 +79,7 @@ def as_tools(given: Any) -> list[Tool]:
     tools: list[Tool] = []
     for index, tool in enumerate(given):
         try:
-            tools.append(described(tool))
+            tools.append(as_tool(tool))
         except ValueError as error:
             raise ValueError(f"tool {index}: {error}") from None
         if any(each["name"] == tools[-1]["name"] for each in tools[:-1]):
@@ -88,7 +88,7 @@ def as_tools(given: Any) -> list[Tool]:
 
 
 def as_choice(given: Any, tools: Sequence[Tool]) -> str:
-    """One of `CHOICES`, or a tool's name, which OpenAI's clients wrap in a dictionary."""
+    """Return `tool_choice` as one of `CHOICES` or a tool's name, which OpenAI's clients wrap in a dictionary."""
     if isinstance(given, Mapping) and isinstance(function := given.get("function", given), Mapping):
         given = function.get("name", given)
     known = [*CHOICES, *(tool["name"] for tool in tools)]
@@ -100,7 +100,7 @@ def as_choice(given: Any, tools: Sequence[Tool]) -> str:
 
 
 def with_instruction(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
-    """For a template that knows no tools: the system message describes them, and the user reports their results."""
+    """Rewrite a chat for a template that knows no tools: the system describes them, and the user gives results."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     system = [each["content"] for each in messages[:1] if each["role"] == "system"]
     opening = {"role": "system", "content": "\n\n".join([*system, INSTRUCTION.format(tools=listed)])}
@@ -115,12 +115,10 @@ def as_users_report(message: Message) -> Message:
 
 
 def call_rules(engine: Engine, form: CallFormat, tools: Sequence[Tool], choice: str) -> list[str]:
-    """The rule `answer`. Each call's arguments are captured under the number of its tool."""
+    """Return the grammar of `answer`, with tool calls. A call's arguments are captured under its tool's index."""
     literal = engine.literal
     chosen = [(index, tool) for index, tool in enumerate(tools) if choice in (*CHOICES, tool["name"])]
-    rules = [
-        f'arguments_{index}[capture="{index}"]: {json_rule(for_writing(tool["parameters"]))}' for index, tool in chosen
-    ]
+    rules = [f'arguments_{i}[capture="{i}"]: {json_rule(for_writing(tool["parameters"]))}' for i, tool in chosen]
     calls = (f"{literal(tool['name'] + form.middle)} arguments_{index}" for index, tool in chosen)
     rules.append(f"call: {' | '.join(calls)}")
     more = f"({literal(form.between)} call)*" if form.between and choice in CHOICES else ""

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dlm_helpers.text import Tokenizer, patterns
-from dlm_helpers.text.patterns import byte_automaton, token_automaton
+from dlm_helpers.text.patterns import NoAutomaton, byte_automaton, token_automaton
 from dlm_helpers.text.schemas import schema_pattern
 
 TEXTS = ["".join(text) for size in range(4) for text in product("aAb1 \n@é中", repeat=size)]
@@ -84,13 +84,14 @@ def test_tokens_move_as_their_bytes_do():
     ],
 )
 def test_a_pattern_that_cannot_be_used_is_refused_with_the_cause(pattern, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(ValueError, match=cause) as caught:
         byte_automaton(pattern)
+    assert isinstance(caught.value, NoAutomaton) == (cause != "not valid")
 
 
 def test_an_exponential_automaton_is_stopped(monkeypatch):
-    monkeypatch.setattr(patterns, "MOST_SECONDS", 0.5)
-    with pytest.raises(ValueError, match="too large"):
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.5)
+    with pytest.raises(NoAutomaton, match="too large"):
         byte_automaton("[ab]*a[ab]{40}")
 
 
@@ -145,10 +146,11 @@ def test_integer_bounds_are_exact(low, span):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ('{"type": "null"}', "must be a dictionary"),
+        ({"type": "array", "items": True}, "must be a dictionary"),
+        ({"type": "integer", "maximum": 10**16}, "15 digits"),
+        ({"$ref": "#/$defs/a%20b", "$defs": {"a b": {"type": "null"}}}, "own \\$defs"),
         ({}, "needs a type"),
         ({"type": "array"}, "items"),
-        ({"type": "float"}, "type must be one of"),
         ({"type": "number", "minimum": 0}, "'minimum' is not supported"),
         ({"type": "string", "pattern": "a"}, "'pattern' is not supported"),
         ({"enum": ["abc"], "type": "string", "maxLength": 2}, "'maxLength' is not supported"),
@@ -158,11 +160,29 @@ def test_integer_bounds_are_exact(low, span):
         ({"type": "object", "required": ["a"]}, "'a' is not in properties"),
         ({"anyOf": [{"$id": "inner", "type": "null"}]}, "id' is not supported"),
         ({"enum": []}, "no value"),
-        ({"const": float("nan")}, "JSON"),
         ({"$ref": "other.json"}, "own \\$defs"),
         ({"$ref": "#/$defs/a", "$defs": {"a": {"type": "array", "items": {"$ref": "#/$defs/a"}}}}, "refers to itself"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(NoAutomaton, match=cause):
         schema_pattern(schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ('{"type": "null"}', "must be a dictionary"),
+        ({"type": "float"}, "type must be one of"),
+        ({"type": "integer", "minimum": "1"}, "must be numbers"),
+        ({"type": "string", "maxLength": -1}, "whole numbers"),
+        ({"type": "object", "required": "a"}, "required a list"),
+        ({"enum": "a"}, "must be a list"),
+        ({"const": float("nan")}, "JSON"),
+        ({"$ref": "#/$defs/absent"}, "own \\$defs"),
+    ],
+)
+def test_an_invalid_schema_is_not_left_to_a_grammar(schema, cause):
+    with pytest.raises(ValueError, match=cause) as caught:
+        schema_pattern(schema)
+    assert not isinstance(caught.value, NoAutomaton)
