@@ -1,4 +1,4 @@
-"""A masked language model of `transformers`, such as ModernBERT, behind our backbone's call."""
+"""Wraps a masked language model of `transformers`, such as ModernBERT, so that it is called as our backbone is."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ class EncoderConfig:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the reports and progress bars that `transformers` prints when it loads a model."""
+    """Silence the reports and progress bars that `transformers` prints when it loads a model."""
     from transformers.utils import logging
 
     level = logging.get_verbosity()
@@ -43,7 +43,10 @@ def quietly() -> Iterator[None]:
 
 
 class Encoder(nn.Module):
-    """With no `folder`, the weights are left unset. It never uses dropout, so that a training run resumes exactly."""
+    """Runs a masked language model. It never uses dropout, so that a training run resumes exactly.
+
+    With no `folder`, the weights are left unset.
+    """
 
     full_attention = True
     block_size = None
@@ -94,10 +97,10 @@ class Encoder(nn.Module):
         select: Tensor | None = None,
         t: None = None,
     ) -> Tensor:
-        """tokens (B, L) -> logits (B, L, V), or (N, V) where `select` is True. A tensor of attention hides padding."""
+        """Map tokens (B, L) to logits (B, L, V), or (N, V) where `select` is True. An attention mask hides padding."""
         if positions is not None or (attention != "full" if isinstance(attention, str) else attention.shape[2] > 1):
             raise ValueError("an encoder has only full attention, and its own positions")
-        (B, L) = tokens.shape
+        B, L = tokens.shape
         config = self.config
         lengths = tokens.new_full((B, 1), L) if isinstance(attention, str) else attention[:, 0].sum(-1)
         columns = torch.arange(L + 1, device=tokens.device)

@@ -1,4 +1,4 @@
-"""Writing a causal model that came from a published one as a folder that `transformers` loads."""
+"""Exports a causal model that came from a published one, as a folder that `transformers` loads."""
 
 import os
 from dataclasses import replace
@@ -10,21 +10,21 @@ import torch
 from safetensors import SafetensorError
 
 from ..common.files import follow_umask, scratch_folder
-from ..transformer import Transformer, TransformerConfig, llama_config, llama_weights
+from ..transformer import Transformer, TransformerConfig, llama_config
 from .encoder import quietly
 from .hub import CONFIG
+from .layouts import LLAMA3_ROPE, named_parts
 from .tokenizer import PublishedTokenizer
 
 
 def published_config(config: TransformerConfig, tokenizer: PublishedTokenizer) -> Any:
-    """Without the mask, which a causal model never reads. Mistral within its window is Llama."""
+    """Return the `transformers` configuration, without the mask's id. Mistral within its window is Llama."""
     from transformers import AutoConfig
 
     settings = llama_config(replace(config, qkv_bias=False, qk_norm=False, rope_stretch=()))
     settings["vocab_size"] -= config.input_only
     if config.rope_stretch:
-        keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-        settings["rope_scaling"] = {"rope_type": "llama3", **dict(zip(keys, config.rope_stretch, strict=True))}
+        settings["rope_scaling"] = {"rope_type": "llama3", **dict(zip(LLAMA3_ROPE, config.rope_stretch, strict=True))}
     ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.ids.ends, "pad_token_id": None}
     if config.qk_norm:
         return AutoConfig.for_model("qwen3", **settings | {"head_dim": config.head_width}, **ids)
@@ -32,18 +32,13 @@ def published_config(config: TransformerConfig, tokenizer: PublishedTokenizer) -
 
 
 def published_weights(network: Transformer) -> dict[str, torch.Tensor]:
-    config = network.config
-    weights = llama_weights(network)
+    """Return the weights under the names that `transformers` gives them, without the rows of input-only ids."""
+    weights = {name: part.detach() for name, part in named_parts(network, "llama")}
+    weights |= {name: bias.clone() for name, bias in weights.items() if name.endswith(".bias")}
+    weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
-        weights[name] = weights[name][: config.vocab_size - config.input_only]
-    for index in range(config.layers) if config.qk_norm else ():
-        for norm in ("q_norm", "k_norm"):
-            weights[f"model.layers.{index}.self_attn.{norm}.weight"] = network.get_parameter(f"layers.{index}.{norm}")
-    for index in range(config.layers) if config.qkv_bias else ():
-        biases = torch.split(network.get_parameter(f"layers.{index}.qkv_bias"), config.qkv_widths)
-        for letter, bias in zip("qkv", biases, strict=True):
-            weights[f"model.layers.{index}.self_attn.{letter}_proj.bias"] = bias.clone()
-    return weights
+        weights[name] = weights[name][: network.config.vocab_size - network.config.input_only]
+    return {name: weight.contiguous() for name, weight in weights.items()}
 
 
 def published_tokenizer(tokenizer: PublishedTokenizer) -> Any:
@@ -59,7 +54,7 @@ def published_tokenizer(tokenizer: PublishedTokenizer) -> Any:
 
 
 def save_published(network: Transformer, tokenizer: PublishedTokenizer, folder: Path) -> None:
-    """The folder appears whole or not at all, and nothing is ever replaced."""
+    """Write the model to a new or empty folder, which appears whole or not at all."""
     from transformers import AutoModelForCausalLM
 
     folder = folder.resolve()
@@ -81,5 +76,6 @@ def save_published(network: Transformer, tokenizer: PublishedTokenizer, folder: 
             follow_umask(path)
         if not folder.exists():
             os.rename(whole, folder)
-        for path in sorted(whole.glob("*"), key=lambda path: path.name == CONFIG):  # it may be a process's own folder
+        # An empty folder may be a process's working directory, so it is filled and not replaced, with CONFIG last.
+        for path in sorted(whole.glob("*"), key=lambda path: path.name == CONFIG):
             os.rename(path, folder / path.name)

@@ -1,4 +1,4 @@
-"""A published model's files: fetching them, and reading them without running any code that comes with them."""
+"""Downloads a published model's files, and reads its weights without running any code that comes with them."""
 
 import glob
 import sys
@@ -15,18 +15,9 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-FILES = [
-    *(
-        CONFIG,
-        "generation_config.json",
-        WEIGHTS,
-        INDEX,
-        "chat_template.jinja",
-        "additional_chat_templates/*.jinja",
-        "tokenizer.model",
-    ),
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
-]
+TOKENIZER_EXTRAS = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+FILES = [CONFIG, "generation_config.json", WEIGHTS, INDEX, *TOKENIZERS, *TOKENIZER_EXTRAS, *TEMPLATES]
 
 
 def cached_model(name: str, revision: str | None) -> Path | None:
@@ -47,11 +38,10 @@ def download(name: str, files: list[str], revision: str | None = None) -> Path:
     from huggingface_hub.utils import disable_progress_bars
 
     try:
-        fetched = any(
-            isinstance(try_to_load_from_cache(name, file), str) for file in files if file.endswith("safetensors")
-        )
-        watched = files != [CONFIG] and not fetched and sys.stderr.isatty()
-        with nullcontext() if watched else disable_progress_bars():
+        weights = (file for file in files if file.endswith("safetensors"))
+        cached = any(isinstance(try_to_load_from_cache(name, file), str) for file in weights)
+        show_progress = files != [CONFIG] and not cached and sys.stderr.isatty()
+        with nullcontext() if show_progress else disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=files, revision=revision))
     except Exception as error:  # the client raises its own errors and its HTTP library's
         reason = str(error).strip().partition("\n")[0][:200]
@@ -66,7 +56,7 @@ def is_published(folder: Path) -> bool:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """As in `transformers`, one whole file goes before an index of shards."""
+    """List the files of weights. As in `transformers`, one whole file is preferred to an index of shards."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
     shards = read_json(folder / INDEX).get("weight_map")
@@ -76,6 +66,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def download_model(name: str, revision: str | None) -> Path:
+    """Fetch a model's configuration, tokenizer and safetensors weights, and return their folder."""
     folder = download(name, FILES, revision)
     if (shards := weight_files(folder)) == [WEIGHTS]:
         return folder
@@ -83,7 +74,7 @@ def download_model(name: str, revision: str | None) -> Path:
 
 
 class Weights:
-    """The tensors of one file or of several shards. Each is mapped only while it is in use."""
+    """Reads tensors from one file or from several shards. A file is mapped only while it is in use."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -1,4 +1,4 @@
-"""The shapes and the tensors of published families that are our backbone under other names."""
+"""Maps the configurations and tensors of published families, such as Llama, Qwen and LLaDA, onto our backbone."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,14 +13,17 @@ from .hub import Weights
 
 Settings = dict[str, Any]  # a config.json
 Pattern = Literal["causal", "block", "full"]
+LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 class Family(NamedTuple):
+    """Holds how the models of one `model_type` are built, and how they attend."""
+
     layers: str  # the family whose layers it has
     attention: Pattern
     shifted: bool = False  # whether it predicts a masked position i at i - 1
     block_size: int | None = None  # unless its configuration gives one
-    by_dllm: bool = False  # that project saves full-attention and block models alike
+    by_dllm: bool = False  # that project saves full and block attention alike, so the user must say which
 
 
 FAMILIES = {
@@ -39,7 +42,7 @@ FAMILIES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Overrides:
-    """None leaves a thing to the model's files and its family."""
+    """Holds what a user tells `load` about a model. None leaves a setting to the model's files and its family."""
 
     mask_id: int | None = None
     attention: Pattern | None = None
@@ -61,7 +64,7 @@ NO_OVERRIDES = Overrides()
 
 
 def require_plain_causal(settings: Settings) -> None:
-    """Diffusion models and classifiers are published under a causal family's `model_type` too."""
+    """Refuse a diffusion model or a classifier that is published under a causal family's `model_type`."""
     advice = "If it has the same layers, say how it attends: load(..., attention='full'), 'block' or 'causal'"
     for key, plain in (("is_causal", True), ("use_bidirectional_attention", False), ("mask_token_id", None)):
         if settings.get(key) not in (None, plain):
@@ -72,6 +75,7 @@ def require_plain_causal(settings: Settings) -> None:
 
 
 def family_of(settings: Settings, given: Overrides) -> Family:
+    """Return a model's family, with the user's overrides checked and applied."""
     family = FAMILIES[settings["model_type"]]
     attention = given.attention or family.attention
     if attention == "causal" and (given.mask_id is not None or given.shifted):
@@ -121,43 +125,40 @@ LLADA_NAMES = {
 }
 
 
-def require(settings: Settings, **supported: Any) -> None:
+def require_supported(settings: Settings, **supported: Any) -> None:
     """Refuse a variant that would load, and then compute something else. An absent or null setting passes."""
     for key, value in supported.items():
         if settings.get(key) not in (None, value):
             raise ValueError(f"{key}={settings[key]!r} is not supported, only {value!r}")
 
 
-def rope_of(settings: Settings) -> Settings:
-    """As in `transformers`, a `rope_scaling` takes the place of `rope_parameters`, its base included."""
+def rope_settings(settings: Settings) -> Settings:
+    """Return the rotary settings. As in `transformers`, `rope_scaling` replaces `rope_parameters`, base and all."""
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    theta = {"rope_theta": rope.get("rope_theta") or settings.get("rope_theta", 10_000.0)}
-    if (other := (settings.get("rope_parameters") or {}).get("rope_theta")) not in (None, theta["rope_theta"]):
-        raise ValueError(
-            f"rope_parameters has rope_theta={other}, and rope_scaling implies {theta['rope_theta']}; keep one of them"
-        )
+    theta = rope.get("rope_theta") or settings.get("rope_theta", 10_000.0)
+    if (other := (settings.get("rope_parameters") or {}).get("rope_theta")) not in (None, theta):
+        raise ValueError(f"rope_parameters has rope_theta={other}, and rope_scaling implies {theta}; keep one of them")
     if (kind := rope.get("rope_type", rope.get("type", "default"))) == "default":
-        return theta
+        return {"rope_theta": theta}
     if kind != "llama3":
         raise ValueError(f"rotary positions of type {kind!r} are not supported, only 'default' and 'llama3'")
-    keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-    return theta | {"rope_stretch": tuple(rope[key] for key in keys)}
+    return {"rope_theta": theta, "rope_stretch": tuple(rope[key] for key in LLAMA3_ROPE)}
 
 
 def has_own_head(weights: Weights, config: TransformerConfig) -> bool:
-    """As in `transformers`, a stored head that differs from the embedding is used, whatever the configuration says."""
+    """Return whether the output layer is untied. As in `transformers`, it is if its stored weights differ."""
     names = [f"{LLAMA_NAMES[part]}.weight" for part in ("output", "embedding")]
     if config.untied or not all(name in weights.files for name in names):
         return config.untied
     return not torch.equal(*(weights.read(name, (config.vocab_size, config.width)) for name in names))
 
 
-def llama_shape(settings: Settings, family: str) -> TransformerConfig:
+def config_from_llama(settings: Settings, family: str) -> TransformerConfig:
     width = settings["hidden_size"]
     heads = settings["num_attention_heads"]
-    require(settings, hidden_act="silu", mlp_bias=False, use_sliding_window=False)
+    require_supported(settings, hidden_act="silu", mlp_bias=False, use_sliding_window=False)
     if family in ("llama", "qwen3"):
-        require(settings, attention_bias=False)
+        require_supported(settings, attention_bias=False)
     head_dim = settings["head_dim"] if family == "qwen3" else settings.get("head_dim")
     context = settings["max_position_embeddings"]
     return TransformerConfig(
@@ -174,14 +175,14 @@ def llama_shape(settings: Settings, family: str) -> TransformerConfig:
         qkv_bias=family == "qwen2",
         qk_norm=family == "qwen3",
         head_dim=None if head_dim == width / heads else head_dim,
-        **rope_of(settings),
+        **rope_settings(settings),
     )
 
 
-def llada_shape(settings: Settings) -> TransformerConfig:
+def config_from_llada(settings: Settings) -> TransformerConfig:
     absent = "alibi include_bias bias_for_layer_norm attention_layer_norm input_emb_norm scale_logits num_experts"
-    require(settings, **dict.fromkeys([*absent.split(), "multi_query_attention"], False), block_group_size=1)
-    require(settings, block_type="llama", activation_type="silu", layer_norm_type="rms", rope=True)
+    require_supported(settings, **dict.fromkeys([*absent.split(), "multi_query_attention"], False), block_group_size=1)
+    require_supported(settings, block_type="llama", activation_type="silu", layer_norm_type="rms", rope=True)
     return TransformerConfig(
         vocab_size=settings.get("embedding_size") or settings["vocab_size"],
         width=settings["d_model"],
@@ -193,13 +194,13 @@ def llada_shape(settings: Settings) -> TransformerConfig:
         norm_eps=settings["rms_norm_eps"],
         untied=not settings["weight_tying"],
         qkv_bias=bool(settings.get("include_qkv_bias")),
-        **rope_of(settings),
+        **rope_settings(settings),
     )
 
 
-def shape_of(settings: Settings, family: Family) -> TransformerConfig:
+def backbone_config(settings: Settings, family: Family) -> TransformerConfig:
     try:
-        shape = llada_shape(settings) if family.layers == "llada" else llama_shape(settings, family.layers)
+        shape = config_from_llada(settings) if family.layers == "llada" else config_from_llama(settings, family.layers)
         return replace(shape, shifted=family.shifted)
     except KeyError as error:
         raise ValueError(f"it lacks the key {error}") from None
@@ -207,8 +208,8 @@ def shape_of(settings: Settings, family: Family) -> TransformerConfig:
         raise ValueError(f"a setting has the wrong kind of value: {error}") from None
 
 
-def parts_of(network: Transformer, family: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each published tensor's name, and the rows of ours that it fills."""
+def named_parts(network: Transformer, family: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each published tensor's name, with a view of the rows of our tensor that hold it."""
     config = network.config
     names = LLADA_NAMES if family == "llada" else LLAMA_NAMES
     rows = {"qkv": config.qkv_widths, "gate_up": [config.mlp_width] * 2}
@@ -223,16 +224,17 @@ def parts_of(network: Transformer, family: str) -> Iterator[tuple[str, torch.Ten
 def read_backbone(
     weights: Weights, config: TransformerConfig, family: str, device: torch.device, dtype: torch.dtype
 ) -> Transformer:
-    """One tensor at a time, straight into its place, so that the weights are never held twice."""
+    """Build the backbone, reading one tensor at a time into its place, so that the weights are never held twice."""
     with torch.device("meta"):
         network = Transformer(config, seed=None).requires_grad_(False).to(dtype)
     empty = {name: torch.empty(each.shape, dtype=dtype, device=device) for name, each in network.named_parameters()}
     network.load_state_dict(empty, assign=True)
-    parts = dict(parts_of(network, family))
+    parts = dict(named_parts(network, family))
     redundant = ("inv_freq", "lm_head.weight")
     if unused := [name for name in weights.files if name not in parts and not name.endswith(redundant)]:
         raise ValueError(f"the weights in {weights.folder} have the unexpected tensor {min(unused)}")
     for name, part in parts.items():
-        if not all(end.isfinite() for end in part.copy_(weights.read(name, tuple(part.shape))).aminmax()):
+        part.copy_(weights.read(name, tuple(part.shape)))
+        if not all(extreme.isfinite() for extreme in part.aminmax()):
             raise ValueError(f"{name} in {weights.folder} holds values that are not finite in {dtype}")
     return network

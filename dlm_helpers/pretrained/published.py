@@ -1,4 +1,4 @@
-"""Loading a published model."""
+"""Loads a published model and its tokenizer, and finds it again for the adapters that were trained on it."""
 
 import hashlib
 import os
@@ -24,11 +24,11 @@ from .layouts import (
     Family,
     Overrides,
     Settings,
+    backbone_config,
     family_of,
     has_own_head,
-    parts_of,
+    named_parts,
     read_backbone,
-    shape_of,
 )
 from .template import ChatTemplate
 from .tokenizer import PublishedTokenizer, SpecialIds
@@ -41,6 +41,8 @@ NO_THINKING = "{%- set enable_thinking = enable_thinking | default(false) %}"
 
 @dataclass(frozen=True)
 class Published:
+    """Holds a loaded model."""
+
     name: str
     network: Transformer | Encoder
     tokenizer: PublishedTokenizer
@@ -60,6 +62,7 @@ class Configuration(NamedTuple):
 
 
 def read_settings(folder: Path, name: str, overrides: Overrides = NO_OVERRIDES) -> Configuration:
+    """Read a model's config.json, and refuse an architecture or a variant that is not supported."""
     settings = read_json(folder / CONFIG)
     families = (*FAMILIES, *ENCODERS)
     if (family := settings.get("model_type")) not in families:
@@ -74,12 +77,13 @@ def read_settings(folder: Path, name: str, overrides: Overrides = NO_OVERRIDES) 
         settings["mask_token_id"] = int(overrides.mask_id)
     try:
         found = family_of(settings, overrides)
-        return Configuration(settings, found, shape_of(settings, found))
+        return Configuration(settings, found, backbone_config(settings, found))
     except ValueError as error:
         raise ValueError(f"cannot use the {CONFIG} of {name}: {error}") from None
 
 
-def read_own_tokenizer(folder: Path, family: str) -> Any:
+def read_hf_tokenizer(folder: Path, family: str) -> Any:
+    """Load the tokenizer with `transformers`, which knows its special tokens and its chat templates."""
     import transformers
 
     # A diffusion model names code of its own, which `AutoTokenizer` would want to run.
@@ -95,19 +99,19 @@ def read_own_tokenizer(folder: Path, family: str) -> Any:
         raise ValueError(f"cannot read the tokenizer in {folder}: {str(error).strip()[:200]}") from None
 
 
-def template_of(own: Any) -> ChatTemplate | None:
+def read_template(hf: Any) -> ChatTemplate | None:
     """Return the default template, with any that is named for tools. A model thinks only if it is asked to."""
-    if not own.chat_template:
+    if not hf.chat_template:
         return None
     plain, with_tools = (
         (NO_THINKING if "enable_thinking" in source else "") + source
-        for source in (own.get_chat_template(), own.get_chat_template(tools=[]))
+        for source in (hf.get_chat_template(), hf.get_chat_template(tools=[]))
     )
-    return ChatTemplate(plain, dict(own.special_tokens_map), None if with_tools == plain else with_tools)
+    return ChatTemplate(plain, dict(hf.special_tokens_map), None if with_tools == plain else with_tools)
 
 
-def mask_of(own: Any, settings: Settings, vocab_size: int) -> int:
-    mask = own.mask_token_id if settings.get("mask_token_id") is None else settings["mask_token_id"]
+def read_mask_id(hf: Any, settings: Settings, vocab_size: int) -> int:
+    mask = hf.mask_token_id if settings.get("mask_token_id") is None else settings["mask_token_id"]
     if not isinstance(mask, int):
         raise ValueError("the model's files do not give the id of a mask token; pass it to load, as mask_id=")
     if not 0 <= mask < vocab_size:
@@ -116,34 +120,33 @@ def mask_of(own: Any, settings: Settings, vocab_size: int) -> int:
 
 
 def read_tokenizer(folder: Path, settings: Settings, family: Family, vocab_size: int) -> PublishedTokenizer:
-    own = read_own_tokenizer(folder, settings["model_type"])
+    hf = read_hf_tokenizer(folder, settings["model_type"])
     denoises = family.attention != "causal"
     generation = folder / "generation_config.json"
     if family == ENCODER:
-        ends = [own.sep_token_id]
-        start = own.cls_token_id
-        mask = own.mask_token_id
-        if own.chat_template:  # it has learned to end an answer, perhaps by padding it
-            ends += [own.eos_token_id, own.pad_token_id]
+        ends = [hf.sep_token_id]
+        start = hf.cls_token_id
+        mask = hf.mask_token_id
+        if hf.chat_template:  # it has learned to end an answer, perhaps by padding it
+            ends += [hf.eos_token_id, hf.pad_token_id]
     else:
         ends = []
         for file in (read_json(generation) if generation.exists() else {}, settings):
             named = file.get("eos_token_id")
             ends += named if isinstance(named, list) else [named]
-        ends.append(own.eos_token_id)
-        ends += [own.added_tokens_encoder.get(spelling) for spelling in END_OF_TURN if denoises]
-        start = ends[0] if own.bos_token_id is None else own.bos_token_id
-        mask = mask_of(own, settings, vocab_size) if denoises else vocab_size
+        ends.append(hf.eos_token_id)
+        ends += [hf.added_tokens_encoder.get(spelling) for spelling in END_OF_TURN if denoises]
+        start = ends[0] if hf.bos_token_id is None else hf.bos_token_id
+        mask = read_mask_id(hf, settings, vocab_size) if denoises else vocab_size
     ends = [end for end in dict.fromkeys(ends) if end is not None]
     if not ends or not all(isinstance(each, int) for each in (*ends, start, mask)):
         raise ValueError(f"the files in {folder} do not give the id of {'a mask' if ends else 'an end'} token")
-    if len(own) > vocab_size:
-        raise ValueError(f"the tokenizer in {folder} has {len(own)} ids, but the network has {vocab_size}")
-    starts_text = (
-        own("a").input_ids[:1] == [start] or settings["model_type"] == "Dream"
-    )  # whose examples add it by hand
+    if len(hf) > vocab_size:
+        raise ValueError(f"the tokenizer in {folder} has {len(hf)} ids, but the network has {vocab_size}")
+    # Dream's tokenizer adds no start token, but its makers' examples add one by hand.
+    starts_text = hf("a").input_ids[:1] == [start] or settings["model_type"] == "Dream"
     ids = SpecialIds(vocab_size=vocab_size, ends=ends, start=start, starts_text=starts_text, mask=mask)
-    return PublishedTokenizer(own.backend_tokenizer.to_str(), ids, template_of(own))
+    return PublishedTokenizer(hf.backend_tokenizer.to_str(), ids, read_template(hf))
 
 
 def read_encoder_config(folder: Path, settings: Settings) -> tuple[EncoderConfig, PublishedTokenizer]:
@@ -163,21 +166,18 @@ def read_encoder_config(folder: Path, settings: Settings) -> tuple[EncoderConfig
     return config, tokenizer
 
 
-def hash_of(tensors: Iterable[torch.Tensor]) -> str:
+def partial_hash(tensors: Iterable[torch.Tensor]) -> str:
+    """Hash the first 64 rows of each tensor, rounded to bf16."""
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(tensor.detach()[:64].bfloat16().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
 
 
-def fingerprint_of(weights: Weights, network: Transformer, family: str) -> str:
-    return hash_of(weights.read(name, tuple(part.shape)) for name, part in list(parts_of(network, family))[-4:])
-
-
 def find_published(
     source: str | os.PathLike[str], revision: str | None = None, overrides: Overrides = NO_OVERRIDES
 ) -> tuple[str, Path]:
-    """Its name, and its folder, which is downloaded if need be."""
+    """Return a model's name and its folder, downloading it if need be."""
     require_extra()
     if is_hub_name(source):
         name = str(source)
@@ -191,7 +191,7 @@ def find_published(
 
 
 def read_without_weights(source: str, revision: str | None = None) -> tuple[Tokenizer, int, bool]:
-    """A model's tokenizer, its context, and whether it is causal."""
+    """Return a model's tokenizer, its context, and whether it is causal."""
     name, folder = find_published(source, revision)
     settings, family, shape = read_settings(folder, name)
     if shape is None:
@@ -208,14 +208,17 @@ def load_published(
     revision: str | None = None,
     overrides: Overrides = NO_OVERRIDES,
 ) -> Published:
-    """With `keep_large_narrow`, a large model that is stored in half precision gets bf16 in place of fp32."""
+    """Load a model from a folder or the hub.
+
+    With `keep_large_narrow`, a large model that is stored in half precision gets bf16 in place of fp32.
+    """
     name, folder = find_published(source, revision, overrides)
     settings, family, shape = read_settings(folder, name, overrides)
     weights = Weights(folder)
     if shape is None:
         config, tokenizer = read_encoder_config(folder, settings)
         encoder = Encoder(config, folder).requires_grad_(False)
-        fingerprint = hash_of(list(encoder.parameters())[-8:])
+        fingerprint = partial_hash(list(encoder.parameters())[-8:])
         return Published(name, encoder.to(device, dtype), tokenizer, family, fingerprint)
     tokenizer = read_tokenizer(folder, settings, family, shape.vocab_size)
     narrow = settings.get("dtype", settings.get("torch_dtype", "bfloat16")) != "float32"
@@ -224,11 +227,13 @@ def load_published(
     shape = replace(shape, untied=has_own_head(weights, shape))
     network = read_backbone(weights, shape, family.layers, device, dtype)
     commit = folder.name if is_hub_name(source) else None  # the cache names a snapshot after it
-    return Published(name, network, tokenizer, family, fingerprint_of(weights, network, family.layers), commit)
+    last = list(named_parts(network, family.layers))[-4:]
+    fingerprint = partial_hash(weights.read(key, tuple(part.shape)) for key, part in last)
+    return Published(name, network, tokenizer, family, fingerprint, commit)
 
 
 def with_mask(published: Published, shifted: bool) -> Published:
-    """A causal model with one more id, the mask, which starts as the mean of the other embeddings."""
+    """Give a causal model one more id, the mask, whose embedding starts as the mean of the others."""
     old = published.network
     assert isinstance(old, Transformer)
     config = replace(old.config, vocab_size=old.config.vocab_size + 1, input_only=1, shifted=shifted)
@@ -243,7 +248,9 @@ def with_mask(published: Published, shifted: bool) -> Published:
 
 @dataclass(frozen=True)
 class Base:
-    name: str  # on the hub, or else a folder's. A run of an earlier version has the folder's whole path
+    """Identifies the published model under a run's adapters, since the run does not store its weights."""
+
+    name: str  # the hub's name, or the folder's. Some stored runs have the folder's whole path
     revision: str | None  # the hub's commit
     fingerprint: str
 
@@ -256,20 +263,22 @@ class Base:
         return replace(base, name=published.name)
 
     @property
-    def note(self) -> Path:
-        """The file that says where this machine has these weights. A run may be shared, so it holds no path."""
+    def path_file(self) -> Path:
+        """Return the file that says where this machine has the model. A run may be shared, so it holds no path."""
         return cache_folder() / "bases" / hashlib.sha256(self.fingerprint.encode()).hexdigest()[:24]
 
     def remember(self) -> None:
         with suppress(OSError):  # without it, `load` asks for the folder
-            self.note.parent.mkdir(parents=True, exist_ok=True)
-            self.note.write_bytes(os.fsencode(self.name))
+            self.path_file.parent.mkdir(parents=True, exist_ok=True)
+            self.path_file.write_bytes(os.fsencode(self.name))
 
     def moved_to(self, source: str | os.PathLike[str]) -> "Base":
-        return Base(lasting_name(source), None, self.fingerprint)
+        name = source if is_hub_name(source) else Path(source).expanduser().resolve()
+        return Base(str(name), None, self.fingerprint)
 
     def source(self) -> str:
-        noted = os.fsdecode(self.note.read_bytes()) if self.note.is_file() else self.name
+        """Return the hub name or the folder from which the model can be loaded."""
+        noted = os.fsdecode(self.path_file.read_bytes()) if self.path_file.is_file() else self.name
         for name in (self.name, noted):
             if is_hub_name(name) or (Path(name).is_absolute() and Path(name).is_dir()):
                 return name
@@ -279,7 +288,7 @@ class Base:
         return read_without_weights(self.source(), self.revision)[0].to_json()
 
     def load(self, device: torch.device) -> Published:
-        """In fp32, so that merging loses nothing."""
+        """Load the model in fp32, so that merging adapters loses nothing, and check its fingerprint."""
         published = load_published(self.source(), device, torch.float32, revision=self.revision)
         if (found := whole_fingerprint(published.network)) != self.fingerprint:
             raise ValueError(
@@ -291,12 +300,8 @@ class Base:
         return published
 
 
-def lasting_name(source: str | os.PathLike[str]) -> str:
-    return str(source if is_hub_name(source) else Path(source).expanduser().resolve())
-
-
 def whole_fingerprint(network: nn.Module) -> str:
-    """Of every weight, rounded to bf16, so that a copy in another precision is the same model."""
+    """Hash every weight, rounded to bf16, so that a copy in another precision is the same model."""
     digest = hashlib.sha256()
     for weight in network.parameters():
         digest.update(weight.detach().to("cpu", torch.bfloat16).view(torch.uint8).numpy().data)

@@ -1,4 +1,4 @@
-"""A chat template as plain data, so that a checkpoint can store it."""
+"""A model's chat template, and what rendering a sample reveals of how it writes tool calls."""
 
 import json
 import re
@@ -16,9 +16,16 @@ from ..text.tools import CallFormat, Tool, as_users_report, with_instruction
 Messages = Sequence[Mapping[str, Any]]
 THINK = "<think>"
 THINK_END = "</think>"
+
+# A sample conversation with a tool. Rendering it shows how a template writes calls and results.
+NAME = "tool_to_try"
+ARGUMENTS = {"key": "value"}
+TOOL = {"name": NAME, "description": "", "parameters": {"type": "object", "properties": {"key": {"type": "string"}}}}
+QUESTION = {"role": "user", "content": "?"}
+CALL = {"type": "function", "id": "call00000", "function": {"name": NAME, "arguments": ARGUMENTS}}
 RESULT = 'THE "RESULT"'
 
-# For pairs, on a model that has no template of its own.
+# The template for training on pairs, if a model has none of its own.
 PLAIN_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' }}{{ '\n' }}{% endfor %}"
@@ -27,11 +34,18 @@ PLAIN_TEMPLATE = (
 
 
 def with_parsed_result(message: Message) -> Message:
+    """Parse a tool's result if it is a JSON object or array. Any other message stays as it is."""
     try:
         value = json.loads(message["content"]) if message["role"] == "tool" else None
-    except ValueError:
+    except json.JSONDecodeError:
         return message
     return message | {"content": value} if isinstance(value, dict | list) else message
+
+
+def with_calls_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    return {key: message[key] for key in message if key != "tool_calls"} | {"content": text_with_calls(message)}
 
 
 def require_shown(messages: Sequence[Message], text: str) -> None:
@@ -50,6 +64,8 @@ def require_shown(messages: Sequence[Message], text: str) -> None:
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """Renders messages as text. It is plain data, so that a checkpoint can store it."""
+
     source: str  # in Jinja
     spellings: dict[str, str]  # of the special tokens that it may name, such as `eos_token`
     tool_source: str | None = None  # the template named "tool_use", if there is one
@@ -60,7 +76,7 @@ class ChatTemplate:
 
     @property
     def published(self) -> str | dict[str, str]:
-        """Return it as a `transformers` tokenizer holds it."""
+        """Return the source as a `transformers` tokenizer holds it."""
         return {"default": self.source, "tool_use": self.tool_source} if self.tool_source else self.source
 
     @property
@@ -70,11 +86,10 @@ class ChatTemplate:
     @cached_property
     def shown_result(self) -> str:
         """Return the text of a conversation that ends in a tool's `RESULT`, or nothing if that is refused."""
-        call = {"type": "function", "id": "call00000", "function": {"name": "tool", "arguments": {}}}
-        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-        result = {"role": "tool", "content": RESULT, "name": "tool", "tool_call_id": call["id"]}
+        calling = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+        result = {"role": "tool", "content": RESULT, "name": NAME, "tool_call_id": CALL["id"]}
         try:
-            return self([{"role": "user", "content": "?"}, calling, result])
+            return self([QUESTION, calling, result])
         except (jinja2.TemplateError, TypeError):
             return ""
 
@@ -86,14 +101,7 @@ class ChatTemplate:
             messages = [with_parsed_result(each) for each in messages]
         elif RESULT not in self.shown_result:
             messages = list(map(as_users_report, messages))
-        if self.writes_calls:
-            return messages
-        return [
-            {key: each[key] for key in each if key != "tool_calls"} | {"content": text_with_calls(each)}
-            if "tool_calls" in each
-            else each
-            for each in messages
-        ]
+        return messages if self.writes_calls else list(map(with_calls_as_text, messages))
 
     @property
     def takes_tools(self) -> bool:
@@ -102,7 +110,7 @@ class ChatTemplate:
     def __call__(
         self, messages: Messages, to_answer: bool = True, tools: Messages = (), thinking: bool | None = None
     ) -> str:
-        """The text that the model reads before it answers, or else that of the messages alone."""
+        """Render messages as text. With `to_answer`, it ends in the prompt for the assistant's turn."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         variables: dict[str, Any] = dict(self.spellings)
@@ -116,32 +124,23 @@ class ChatTemplate:
         return str(texts[0])
 
 
-NAME = "tool_to_try"
-ARGUMENTS = {"key": "value"}
-TOOL = {"name": NAME, "description": "", "parameters": {"type": "object", "properties": {"key": {"type": "string"}}}}
-
-
 def around_calls(template: ChatTemplate, count: int, ends: list[str]) -> list[str]:
-    """The text of an answer with `count` calls, split at each name and each call's arguments."""
-    asked = [{"role": "user", "content": "?"}]
-    call = {"type": "function", "id": "call00000", "function": {"name": NAME, "arguments": ARGUMENTS}}
-    given = template(asked, tools=[TOOL])
-    whole = template([*asked, {"role": "assistant", "content": "", "tool_calls": [call] * count}], False, [TOOL])
+    """Render an answer with `count` sample calls, and return the text around their names and arguments."""
+    given = template([QUESTION], tools=[TOOL])
+    whole = template([QUESTION, {"role": "assistant", "content": "", "tool_calls": [CALL] * count}], False, [TOOL])
     answer = whole[shared_length(given, whole) :].rpartition(THINK_END)[2]
     answer = re.split("|".join(map(re.escape, ends)), answer)[0].strip()
     return re.split(f"{NAME}|{re.escape(json.dumps(ARGUMENTS))}", answer)
 
 
 def call_format(template: ChatTemplate, ends: list[str]) -> CallFormat:
-    """`ends` are the spellings of the tokens that end an answer."""
+    """Find how a template writes tool calls. `ends` are the spellings of the tokens that end an answer."""
     try:
         one = around_calls(template, 1, ends)
     except (jinja2.TemplateError, TypeError) as error:
         raise ValueError(f"the model's chat template cannot write a tool call: {error}") from None
     if len(one) != 3:
-        raise ValueError(
-            "the model's chat template does not write a call as a name and then JSON, so tools are refused"
-        )
+        raise ValueError("tools need a chat template that writes a call as a name and then JSON, and this does not")
     try:
         two = around_calls(template, 2, ends)
     except jinja2.TemplateError:  # as Llama 3's does

@@ -1,9 +1,8 @@
 """A published model's tokenizer and chat template. A special token's spelling in a user's text stays text."""
 
 import json
-import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
@@ -13,15 +12,18 @@ import jinja2
 import tokenizers
 
 from ..text.messages import Message, normalized_messages, text_with_calls
-from ..text.tokenizer import Tokenizer, as_plain_encoder, require_unicode, shared_length
+from ..text.tokenizer import NoAutomaton, Tokenizer, any_of, as_plain_encoder, require_unicode, shared_length
 from ..text.tools import TAG
 from .template import PLAIN_TEMPLATE, ChatTemplate, Messages, require_shown
 
-Ending = Literal["answer", "open", "closed"]  # a text ends in the generation prompt, within its last turn, or after it
+# Where a rendered chat ends: after the prompt for an answer, within its last turn, or after that turn.
+Ending = Literal["answer", "open", "closed"]
 
 
-def any_of(spellings: Mapping[str, int]) -> re.Pattern[str]:
-    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
+def hide_spellings(value: Any, spellings: Iterable[str], guard: str) -> Any:
+    """Put `guard` between the characters of each of `spellings` in a JSON value, so that it is not read as a token."""
+    require_unicode(source := json.dumps(value, ensure_ascii=False))
+    return json.loads(any_of(spellings).sub(lambda found: guard.join(found[0]), source))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +36,7 @@ class SpecialIds:
 
 
 class PublishedTokenizer(Tokenizer):
-    """`template` turns messages into the text that the model reads."""
+    """Gives a published tokenizer the interface of ours, and encodes chats through its `template`."""
 
     def __init__(self, source: str, ids: SpecialIds, template: ChatTemplate | None = None) -> None:
         self._bpe = as_plain_encoder(tokenizers.Tokenizer.from_str(source))
@@ -79,7 +81,7 @@ class PublishedTokenizer(Tokenizer):
         return PublishedTokenizer(self.to_json(), self.ids) if self.chats else self
 
     def for_pairs(self) -> "PublishedTokenizer":
-        """With a chat template, and with the token that closes an answer in that template as its end token."""
+        """Return a tokenizer that has a chat template, and whose end token is the one that closes its answers."""
         if self.template is None:
             start = self.spelling(self.start_id) if self.ids.starts_text else ""
             plain = ChatTemplate(PLAIN_TEMPLATE, {"bos_token": start, "eos_token": self.spelling(self.end_id)})
@@ -89,7 +91,7 @@ class PublishedTokenizer(Tokenizer):
 
     @cached_property
     def closing(self) -> list[int]:
-        """The special token, if any, that its template puts after an answer."""
+        """Return the special token that the template puts after an answer, as a list that may be empty."""
         turns = (("user", "a"), ("assistant", "THE ANSWER"), ("user", "b"))
         text = self.template([{"role": role, "content": content} for role, content in turns]) if self.template else ""
         after = text.partition("THE ANSWER")[2].lstrip()
@@ -97,7 +99,7 @@ class PublishedTokenizer(Tokenizer):
 
     @property
     def looks_like_base(self) -> bool:
-        """A base model may come with a template, but its texts do not end as that template's answers do."""
+        """Return whether this seems a base model: one whose texts do not end as its template's answers do."""
         return bool(self.closing) and not set(self.closing) & set(self.ids.ends)
 
     @cached_property
@@ -135,6 +137,7 @@ class PublishedTokenizer(Tokenizer):
     def _last_turn(
         self, messages: Sequence[Message], ending: Ending, tools: Messages, thinking: bool | None
     ) -> tuple[list[int], list[int]]:
+        """Return a conversation's ids in two parts: what the model is given, and the last message."""
         given = self._rendered(messages[:-1], "answer", tools, thinking)
         if "tool_calls" not in messages[-1] or ending == "closed":
             whole = self._rendered(messages, ending, tools, thinking)
@@ -146,7 +149,7 @@ class PublishedTokenizer(Tokenizer):
 
     @cached_property
     def _tags(self) -> dict[str, int]:
-        """The special tokens, and added ones such as `<tool_call>`, which a tool's result must not write either."""
+        """Return the special tokens and added ones such as `<tool_call>`, which a tool's result must not write."""
         return self.special | {spelling: id_ for spelling, id_ in self.added.items() if TAG.fullmatch(spelling)}
 
     @cached_property
@@ -161,17 +164,12 @@ class PublishedTokenizer(Tokenizer):
         assert self.template
         messages = normalized_messages(given)
         tools = messages[0].pop("tools", None) or tools  # a row of training data carries its own
-        guard = secrets.token_hex(8)  # between the characters of a spelling, it hides that from the pattern
-
-        def guarded(value: Any, spellings: Mapping[str, int]) -> Any:
-            require_unicode(source := json.dumps(value, ensure_ascii=False))
-            return json.loads(any_of(spellings).sub(lambda found: guard.join(found[0]), source))
-
-        messages = [guarded(each, self._tags if each["role"] == "tool" else self.special) for each in messages]
-        tools = guarded(tools, self.special)
+        guard = secrets.token_hex(8)
+        messages = [hide_spellings(m, self._tags if m["role"] == "tool" else self.special, guard) for m in messages]
+        tools = hide_spellings(tools, self.special, guard)
         template = self.template.for_tools if tools else self.template
         messages = template.readable(messages, tools)
-        end = secrets.token_hex(8)
+        end = secrets.token_hex(8)  # marks where an open turn is cut
         if ending == "open":
             messages[-1]["content"] += end
         try:
@@ -179,7 +177,10 @@ class PublishedTokenizer(Tokenizer):
         except jinja2.TemplateError as error:
             raise ValueError(f"the model's chat template refused these messages: {error}") from None
         require_shown(messages if ending == "answer" else messages[-1:], text)
-        text = text.partition(end)[0]
+        return self._encode_rendered(text.partition(end)[0], guard)
+
+    def _encode_rendered(self, text: str, guard: str) -> list[int]:
+        """Encode a rendered chat. A special token's spelling is that token, unless `guard` hides it."""
         if guard not in text:
             return list(self._reading_specials.encode(text, add_special_tokens=False).ids)
         tokens = []
@@ -189,7 +190,7 @@ class PublishedTokenizer(Tokenizer):
         return tokens
 
     def pieces(self) -> list[bytes]:
-        raise ValueError("diffusion alone keeps to a regex or schema only with this package's own tokenizers")
+        raise NoAutomaton("diffusion alone keeps to a regex or schema only with this package's own tokenizers")
 
     def count_bytes(self, tokens: Sequence[int]) -> int:
         return len(self.decode(tokens).encode())
