@@ -2,8 +2,8 @@
 
 import torch
 
-from dlm_helpers.drafter.data import stacked, trace_batch
-from dlm_helpers.drafter.lookup import Speller
+from dlm_helpers.drafter.distillation import stacked, trace_batch
+from dlm_helpers.drafter.lookup import Respeller
 from dlm_helpers.drafter.loss import predict
 from dlm_helpers.drafter.runner import TappedSession
 
@@ -16,7 +16,7 @@ def traces_of(model, prompt, length):
 
 def scored_in_training(drafter, tokenizer, traces, anchors):
     """(anchors, K, V): each token's probability at each position of the block after each anchor."""
-    predictions = predict(drafter, traces, torch.tensor([anchors]), Speller(tokenizer))
+    predictions = predict(drafter, traces, torch.tensor([anchors]), Respeller(tokenizer))
     tokens = torch.arange(len(drafter.embedding)).expand(1, predictions.guesses.shape[1], -1)
     size = drafter.config.block_size
-    return predictions.chance_of(tokens, drafter.shortlist)[0, : len(anchors) * size].unflatten(0, (-1, size))
+    return predictions.probability_of(tokens, drafter.shortlist)[0, : len(anchors) * size].unflatten(0, (-1, size))

@@ -1,40 +1,166 @@
-"""A drafter's recipe, and the data that it is trained on: the frozen model's traces, which are kept on disk."""
+"""A drafter's recipe, and its distillation data: traces of the frozen model's states and predictions, kept on disk.
+
+Shapes: B rows of up to L tokens, T of the likeliest next tokens, K positions in a block, N blocks.
+"""
 
 import hashlib
 import json
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from tqdm import tqdm
 
 from ..common.files import read_json, read_tensors, write_atomically
 from ..common.hub import require_extra
 from ..common.settings import make_plain, require_positive
 from ..decoding.checks import require_count, require_flags
+from ..decoding.loop import feed, open_rows, start_rows
+from ..decoding.ngrams import spelled
 from ..text import Tokenizer, stdlib_corpus
 from ..training.data import generator_for
 from ..training.state import require_same_run
-from .data import Traces, stacked, trace_batch, trace_reference, trace_text, unstacked
+from ..transformer import Transformer
 from .files import Target
-from .runner import TappedSession
+from .lookup import look_up
+from .runner import TappedSession, without_opening
 
-TRACES_IN_A_FILE = 128
-TRACES_AGAINST_THE_CLOCK = 32  # in a file, when `minutes` may end the work
-TEXT_TOKENS = 192
+TOP_K = 4
+LABEL_TEMPERATURE = 0.5  # between the model's own distribution and its greedy choice
+TRACES_PER_FILE = 128
+TRACES_PER_TIMED_FILE = 32  # when `minutes` may end the work
+TEXT_TOKENS = 192  # in a window of real text
 CACHE_BYTES = 3e9  # the most for a batch's keys and values, in fp32
-MANIFEST = "lessons.json"
+MANIFEST = "lessons.json"  # as stored runs name it
+
+
+class Traces(NamedTuple):
+    """Holds what the frozen model did on a batch of texts. The fields' names are also the keys in stored files.
+
+    Position i holds what is known once the model has read token i, and token i + 1 has been chosen.
+    """
+
+    states: Tensor  # (B, L, taps * D) the outputs of the tapped layers
+    following: Tensor  # (B, L) token i + 1, or -1 in padding
+    likeliest: Tensor  # (B, L, T) the model's own choices for token i + 1, or -1 where they were not asked for
+    chances: Tensor  # (B, L, T) their probabilities
+    guesses: Tensor  # (B, L, K) prompt lookup's guesses for the tokens from i + 2 on
+    matched: Tensor  # (B, L) the length of the lookup's match
+
+
+def soft_labels(logits: Tensor, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
+    """Return the `TOP_K` likeliest tokens, and their probabilities at `LABEL_TEMPERATURE`."""
+    top = logits[..., : tokenizer.spelled_ids].topk(TOP_K)
+    return top.indices.cpu(), (top.values.float() / LABEL_TEMPERATURE).softmax(-1).cpu()
+
+
+def make_trace(text: list[int], states: Tensor | None, likeliest: Tensor, chances: Tensor, block_size: int) -> Traces:
+    """Make the trace of one text, without B. The predictions are those of its last positions."""
+    letters = spelled(text)
+    guesses, matched = zip(*(look_up(letters[:end], block_size) for end in range(2, len(text) + 1)), strict=True)
+    states = torch.empty(len(text) - 1, 0) if states is None else states
+    before = (0, 0, len(states) - len(likeliest), 0)
+    labels = F.pad(likeliest, before, value=-1), F.pad(chances, before)
+    looked_up = torch.tensor(guesses), torch.tensor(matched)
+    return Traces(states.to("cpu", torch.bfloat16), torch.tensor(text[1:]), *labels, *looked_up)
+
+
+def trace_reference(prompt: list[int], answer: list[int], tokenizer: Tokenizer, block_size: int) -> Traces:
+    """Make the trace of an answer that the model was trained to give, without running the model."""
+    likeliest = torch.tensor(answer)[:, None]
+    text = without_opening(prompt, tokenizer) + answer
+    return make_trace(text, None, likeliest, torch.ones(likeliest.shape), block_size)
+
+
+def unstacked(traces: Traces) -> list[Traces]:
+    """Split a batch into its rows, without their padding."""
+    lengths = (traces.following >= 0).sum(1).tolist()
+    return [Traces(*(part[row, :length] for part in traces)) for row, length in enumerate(lengths)]
+
+
+def stacked(rows: Sequence[Traces], multiple: int = 2) -> Traces:
+    """Pad rows on the right into a batch. Its length is rounded up to a `multiple`, to set up fewer kernels."""
+    length = math.ceil(max(len(row.states) for row in rows) / multiple) * multiple
+    parts = []
+    for column, padding in zip(zip(*rows, strict=True), (0, -1, -1, 0, -1, 0), strict=True):
+        parts.append(column[0].new_full((len(rows), length, *column[0].shape[1:]), padding))
+        for padded, part in zip(parts[-1], column, strict=True):
+            padded[: len(part)] = part
+    return Traces(*parts)
+
+
+@torch.no_grad()
+def trace_batch(
+    session: Any,
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    length: int,
+    block_size: int,
+    deadline: float = math.inf,
+) -> list[Traces]:
+    """Trace the model's greedy answers to `prompts` in a new `session`, until they end or the `deadline` passes."""
+    rows = start_rows(prompts, [length] * len(prompts), math.inf, tokenizer.end_id, tokenizer.other_ends)
+    states: list[list[Tensor]] = [[] for _ in rows]
+    predicted: list[list[tuple[Tensor, Tensor]]] = [[] for _ in rows]
+    while active := open_rows(rows):
+        likeliest, chances = soft_labels(feed(session, rows, [[] for _ in rows]), tokenizer)
+        for b, row in active:
+            predicted[b].append((likeliest[b], chances[b]))
+            if b in session.states:
+                states[b].append(session.states[b].bfloat16())
+            row.advance([int(likeliest[b, 0, 0])])
+        if time.perf_counter() > deadline:
+            break
+    traces = []
+    for prompt, own, passes in zip(prompts, states, predicted, strict=True):
+        likeliest, chances = map(torch.cat, zip(*passes, strict=True))
+        text = (prompt if own else without_opening(prompt, tokenizer)) + likeliest[:, 0].tolist()
+        traces.append(make_trace(text, torch.cat(own) if own else None, likeliest, chances, block_size))
+    return traces
+
+
+@torch.no_grad()
+def trace_text(
+    network: Transformer, tokenizer: Tokenizer, taps: list[int], texts: list[list[int]], block_size: int
+) -> Traces:
+    """Trace the model reading real texts, which is faster than writing its own."""
+    traces = []
+    for text in texts:
+        session = TappedSession(network, taps, 1, len(text))
+        likeliest, chances = soft_labels(session([text[:-1]], [0], keep=len(text) - 1)[0], tokenizer)
+        traces.append(make_trace(text, session.states.get(0), likeliest, chances, block_size))
+    return stacked(traces)
+
+
+def labels_after(traces: Traces, anchors: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    """Return the model's choices (B, N, K, T) in the block after each anchor (B, N), and their probabilities.
+
+    Probabilities are zero past the end, and after the text has left the model's own greedy path.
+    """
+    rows = torch.arange(len(anchors), device=anchors.device)[:, None, None]
+    L = traces.following.shape[1]
+    positions = anchors[..., None] + torch.arange(1, block_size + 1, device=anchors.device)
+    likeliest, chances, following = (
+        part[rows, positions.clamp_max(L - 1)] for part in (traces.likeliest, traces.chances, traces.following)
+    )
+    on_path = F.pad((likeliest[..., 0] == following).cumprod(-1), (1, -1), value=1)
+    return likeliest, chances * (on_path * (positions < L))[..., None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterRecipe:
+    """Holds the settings of `train_drafter`."""
+
     answers: int = 2560  # the most prompts that the model answers
     answer_tokens: int = 96
     code_windows: int = 512  # pieces of text that the model reads: the data's, or the standard library's source
@@ -71,7 +197,7 @@ class DrafterRecipe:
 
 @dataclass(frozen=True)
 class Examples:
-    """What a drafter learns from, as tokens."""
+    """Holds the tokens from which a drafter's data is made."""
 
     prompts: list[list[int]]  # for the model to answer
     references: list[tuple[list[int], list[int]]] = field(default_factory=list)  # prompts with the answers it learned
@@ -83,8 +209,13 @@ def text_opening(tokenizer: Tokenizer) -> list[int]:
     return tokenizer.encode_prompt("a")[: -len(tokenizer.encode("a"))]
 
 
+def random_windows(tokens: Any, size: int, count: int, generator: torch.Generator) -> list[list[int]]:
+    starts = torch.randint(len(tokens) - size, (count,), generator=generator).tolist()
+    return [list(map(int, tokens[start : start + size])) for start in starts]
+
+
 class DistillationData:
-    """One file for each batch of answers or of text. They are mapped, not loaded, so they may exceed the memory."""
+    """Writes and reads traces, a file for each batch. The files are mapped, so they may exceed the memory."""
 
     def __init__(self, target: Target, examples: Examples, recipe: DrafterRecipe, folder: Path) -> None:
         self.network = target.network
@@ -95,7 +226,7 @@ class DistillationData:
         last = self.network.config.layers - 1
         self.taps = sorted({last * 2 // 3, last}) if recipe.states else []
         self.prompts = sorted(examples.prompts, key=len)  # so that a batch has little padding
-        self.in_a_file = TRACES_AGAINST_THE_CLOCK if recipe.minutes else TRACES_IN_A_FILE
+        self.per_file = TRACES_PER_TIMED_FILE if recipe.minutes else TRACES_PER_FILE
         self.windows_read = 0
         hashed = repr([*examples.prompts, *examples.references]).encode()
         self.identity = {
@@ -108,14 +239,14 @@ class DistillationData:
 
     @cached_property
     def windows(self) -> list[list[int]]:
+        """Return the pieces of real text that the model reads."""
         tokens = self.examples.text
         if tokens is None:
             tokens = [token for ids in self.tokenizer.encode_documents(stdlib_corpus().train) for token in ids]
         size = min(TEXT_TOKENS, self.network.config.context, len(tokens) - 1)
-        generator = generator_for("code", self.recipe.seed)
-        starts = torch.randint(len(tokens) - size, (self.recipe.code_windows,), generator=generator).tolist()
+        windows = random_windows(tokens, size, self.recipe.code_windows, generator_for("code", self.recipe.seed))
         opening = text_opening(self.tokenizer)
-        return [[*opening, *map(int, tokens[start : start + size])][:size] for start in starts]
+        return [(opening + window)[:size] for window in windows]
 
     @cached_property
     def int8_runner(self) -> Any:
@@ -127,6 +258,7 @@ class DistillationData:
         return runner
 
     def answers(self, prompts: list[list[int]], deadline: float) -> Traces:
+        """Trace the model's answers, in batches whose caches fit in `CACHE_BYTES`."""
         config = self.network.config
         recipe = self.recipe
         slots = max(map(len, prompts)) + recipe.answer_tokens
@@ -142,12 +274,6 @@ class DistillationData:
             traces += trace_batch(session, self.tokenizer, batch, recipe.answer_tokens, recipe.block_size, deadline)
         return stacked(traces)
 
-    def make(self, kind: str, first: int, deadline: float) -> Traces:
-        rows = slice(first, first + self.in_a_file)
-        if kind == "code":
-            return trace_text(self.network, self.tokenizer, self.taps, self.windows[rows], self.recipe.block_size)
-        return self.answers(self.prompts[rows], deadline)
-
     def clear(self) -> None:
         for pattern in ("answers-*.safetensors", "code-*.safetensors", MANIFEST):
             for path in self.folder.glob(pattern):
@@ -158,7 +284,7 @@ class DistillationData:
     def parts(self) -> list[tuple[str, int]]:
         """List each file's kind and first row. Under `minutes` they are shuffled, since only some may be made."""
         counts = {"answers": len(self.prompts), "code": self.recipe.code_windows}
-        parts = [(kind, first) for kind, count in counts.items() for first in range(0, count, self.in_a_file)]
+        parts = [(kind, first) for kind, count in counts.items() for first in range(0, count, self.per_file)]
         if self.recipe.minutes:
             Random(self.recipe.seed).shuffle(parts)
         return parts
@@ -168,7 +294,8 @@ class DistillationData:
 
         A file records its seconds, so a run that is continued stops at the same file.
         """
-        rows = [trace_reference(*pair, self.tokenizer, self.recipe.block_size) for pair in self.examples.references]
+        block_size = self.recipe.block_size
+        rows = [trace_reference(*pair, self.tokenizer, block_size) for pair in self.examples.references]
         if not (parts := self.parts()):
             return rows, 0.0
         if (manifest := self.folder / MANIFEST).exists():
@@ -179,7 +306,12 @@ class DistillationData:
         for kind, first in tqdm(parts, "distillation data", mininterval=2, disable=not show_progress):
             if not (path := self.folder / f"{kind}-{first}.safetensors").exists():
                 began = time.perf_counter()
-                tensors = self.make(kind, first, began + seconds_allowed - seconds)._asdict()
+                part = slice(first, first + self.per_file)
+                if kind == "code":
+                    traces = trace_text(self.network, self.tokenizer, self.taps, self.windows[part], block_size)
+                else:
+                    traces = self.answers(self.prompts[part], deadline=began + seconds_allowed - seconds)
+                tensors = traces._asdict()
                 write_atomically(path, safetensors.torch.save(tensors, {"seconds": str(time.perf_counter() - began)}))
             tensors, metadata = read_tensors(path, copy=False)
             rows += unstacked(Traces(**tensors))

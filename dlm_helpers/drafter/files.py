@@ -1,4 +1,4 @@
-"""A stored drafter. `data/README.md` gives the format."""
+"""Saves, finds and loads drafters. `data/README.md` gives the format."""
 
 import json
 import os
@@ -25,7 +25,7 @@ SCALE = ".scale"
 
 
 class Target(NamedTuple):
-    """The frozen model that a drafter drafts for."""
+    """Holds the frozen model that a drafter drafts for."""
 
     name: str
     network: Transformer
@@ -39,7 +39,7 @@ def matrix_names(drafter: Drafter) -> list[str]:
 
 
 def stored_weights(drafter: Drafter) -> dict[str, Tensor]:
-    """Matrices in int8 with a scale for each row, and the rest in fp16."""
+    """Return the weights to store: matrices in int8 with a scale for each row, and the rest in fp16."""
     own = drafter.state_dict()
     weights = {name: each.half() if each.is_floating_point() else each for name, each in own.items()}
     for name in matrix_names(drafter):
@@ -64,7 +64,7 @@ def save_drafter(drafter: Drafter, target: Target, record: dict[str, Any], folde
     write_atomically(folder / DRAFTER_CONFIG, json.dumps(config, indent=1).encode() + b"\n")
 
 
-def is_for(record: dict[str, str], target: Target) -> bool:
+def matches_target(record: dict[str, str], target: Target) -> bool:
     """Return whether a drafter's record of its model describes `target`. Formats 1 and 2 have no `whole` hash."""
     same = record["fingerprint"] == target.fingerprint
     return same and ("whole" not in record or record["whole"] == target.whole_fingerprint())
@@ -77,7 +77,7 @@ def load_drafter(folder: Path, target: Target) -> Drafter:
     try:
         drafter = Drafter(from_fields(DrafterConfig, stored["network"]), seed=None)
         name = stored["target"]["name"]
-        fits = is_for(stored["target"], target)
+        fits = matches_target(stored["target"], target)
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from None
     if not fits:
@@ -89,7 +89,7 @@ def load_drafter(folder: Path, target: Target) -> Drafter:
 
 
 def find_drafter(source: str | os.PathLike[str]) -> Path:
-    """A string that is exactly a shipped name means that drafter. Anything else is a folder."""
+    """Return a drafter's folder. A string that is exactly a shipped drafter's name means that one."""
     names = sorted(folder.name for folder in DRAFTERS.iterdir())
     folder = DRAFTERS / source if source in names else Path(source).expanduser()
     if not (folder / DRAFTER_CONFIG).is_file():
@@ -100,4 +100,4 @@ def find_drafter(source: str | os.PathLike[str]) -> Path:
 def shipped_drafter(target: Target) -> Path | None:
     """Find a published model's drafter by its weights, so that a copy of the model under another name has it too."""
     paths = DRAFTERS.glob(f"*/{DRAFTER_CONFIG}")
-    return next((path.parent for path in paths if is_for(read_json(path)["target"], target)), None)
+    return next((path.parent for path in paths if matches_target(read_json(path)["target"], target)), None)

@@ -7,7 +7,7 @@ from ..decoding.ngrams import Copy, copy_from_text
 from ..text import Tokenizer
 
 LONGEST_MATCH = 8  # tokens. A drafter has an embedding for each length of match
-MOST_PIECES = 6  # of a word, in its other spelling
+MAX_PIECES = 6  # of a word, in its other spelling
 MASK = -1
 
 
@@ -18,7 +18,7 @@ def look_up(text: str, count: int) -> Copy:
 
 
 class Lookup:
-    """Prompt lookup for one growing text."""
+    """Guesses how a growing text goes on, by prompt lookup: it copies what followed the latest longest match."""
 
     def __init__(self) -> None:
         self.text = ""
@@ -34,6 +34,7 @@ class Lookup:
 
     @property
     def matched(self) -> int:
+        """Return how many of the text's last tokens occurred before, up to `LONGEST_MATCH`."""
         return look_up(self.text, 1).matched
 
     def guess(self, count: int) -> list[int]:
@@ -42,17 +43,17 @@ class Lookup:
 
 
 class Source(NamedTuple):
-    """A token that the pointer can copy."""
+    """Holds a token that the pointer can copy."""
 
     position: int
     token: int
     piece: int  # 0 for the token at that position, or else which token of the other spelling of the word there
 
 
-class Speller:
-    """Finds the other spelling of each word of a prompt.
+class Respeller:
+    """Finds the other spelling of each word of a prompt: with a leading space, or without.
 
-    " Tromsø" and "Tromsø" have different tokens, so a word that is copied to after a quotation mark needs new ones.
+    " Tromsø" and "Tromsø" have different tokens, so a word that is copied after a quotation mark needs new ones.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -66,7 +67,7 @@ class Speller:
 
     def _respelled(self, word: tuple[int, ...]) -> list[int]:
         text = self.tokenizer.decode(word)
-        return self.tokenizer.encode(text[1:] if text.startswith(" ") else f" {text}")[:MOST_PIECES]
+        return self.tokenizer.encode(text[1:] if text.startswith(" ") else f" {text}")[:MAX_PIECES]
 
     def sources(self, tokens: list[int]) -> list[Source]:
         """Return the tokens of each word without its leading space, or with one if it had none."""

@@ -11,21 +11,21 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..transformer.config import rotation
-from .data import Traces, labels_after
-from .lookup import Speller
+from .distillation import Traces, labels_after
+from .lookup import Respeller
 from .network import Drafter, Noise
 
 DRAFTED_SHARE = 0.15  # of an answer's positions, which lose their states as if they were an unverified draft
 
 
 class Predictions(NamedTuple):
-    """A distribution for each of M positions: over the shortlist, then the lookup's guess, then the sources."""
+    """Holds a distribution for each of M positions: over the shortlist, then the lookup's guess, then the sources."""
 
     probabilities: Tensor  # (B, M, S + 1 + C)
     guesses: Tensor  # (B, M)
     sources: Tensor  # (B, C), their tokens
 
-    def chance_of(self, tokens: Tensor, shortlist: Tensor) -> Tensor:
+    def probability_of(self, tokens: Tensor, shortlist: Tensor) -> Tensor:
         """Sum the probabilities of all ways to write each of the tokens (B, M, T)."""
         S = len(shortlist)
         p = self.probabilities
@@ -58,12 +58,12 @@ def draw_verified(traces: Traces, block_size: int, generator: torch.Generator) -
     return ~drafted | (torch.arange(L, device=drafted.device) <= prompt_lengths(traces)[:, None])
 
 
-def sources_of(traces: Traces, speller: Speller) -> Tensor:
-    """Return (B, C, 3): every token of the text, and the other spellings of the prompt's words. Padding is -1."""
+def pointer_sources(traces: Traces, respeller: Respeller) -> Tensor:
+    """Return the sources (B, C, 3): the text's tokens, and the other spellings of the prompt's words. Padding is -1."""
     rows = []
     for tokens, length in zip(traces.following.tolist(), prompt_lengths(traces).tolist(), strict=True):
         own = [(position, token, 0) for position, token in enumerate(tokens)]
-        rows.append(torch.tensor([*own, *speller.sources(tokens[:length])]))
+        rows.append(torch.tensor([*own, *respeller.sources(tokens[:length])]))
     return pad_sequence(rows, batch_first=True, padding_value=-1).to(traces.following.device)
 
 
@@ -79,7 +79,7 @@ def denoise_blocks(drafter: Drafter, traces: Traces, anchors: Tensor, verified: 
     device = anchors.device
     rows = torch.arange(B, device=device)[:, None]
     columns = torch.arange(L, device=device).expand(B, -1)
-    first = 0 if drafter.config.taps else 1
+    first = 0 if drafter.config.taps else 1  # the first place in a block that needs a position of its own
     places = torch.arange(first, K, device=device).repeat(N)
     block = torch.arange(N, device=device).repeat_interleave(K - first)
     after = anchors[:, block]
@@ -100,7 +100,7 @@ def denoise_blocks(drafter: Drafter, traces: Traces, anchors: Tensor, verified: 
 
 
 def predict(
-    drafter: Drafter, traces: Traces, anchors: Tensor, speller: Speller, verified: Tensor | None = None
+    drafter: Drafter, traces: Traces, anchors: Tensor, respeller: Respeller, verified: Tensor | None = None
 ) -> Predictions:
     """Predict the N blocks' positions. A drafter without taps then also predicts the token after each of the L."""
     K = drafter.config.block_size
@@ -108,7 +108,7 @@ def predict(
     B, L = traces.following.shape
     rows = torch.arange(B, device=anchors.device)[:, None]
     guesses = traces.guesses[rows, anchors]
-    if drafter.sequential:  # it follows the true text
+    if drafter.sequential:  # teacher forcing: the head follows the true text
         path = [torch.zeros_like(states[:, :, 0])]
         guessed = []
         for k, own in enumerate(states.unbind(2)):
@@ -123,17 +123,19 @@ def predict(
         horizons = torch.cat([horizons, torch.arange(L, device=anchors.device).expand(B, -1)], 1)
     if not drafter.pointer:
         return Predictions(drafter.logits(states, drafter.head(), None).float().softmax(-1), guesses, guesses[:, :0])
-    sources = sources_of(traces, speller)
+    sources = pointer_sources(traces, respeller)
     logits = drafter.logits(states, drafter.head(), drafter.keys(context, sources.clamp_min(0))).float()
     hidden = (sources[:, None, :, 0] > horizons[..., None]) | (sources[:, None, :, 1] < 0)
     logits = logits.masked_fill(F.pad(hidden, (len(drafter.bias), 0)), -torch.inf)
     return Predictions(logits.softmax(-1), guesses, sources[..., 1])
 
 
-def drafter_loss(drafter: Drafter, traces: Traces, blocks: int, speller: Speller, generator: torch.Generator) -> Tensor:
+def drafter_loss(
+    drafter: Drafter, traces: Traces, blocks: int, respeller: Respeller, generator: torch.Generator
+) -> Tensor:
     """Return the cross-entropy against the model's likeliest tokens, in `blocks` blocks of each row.
 
-    A position counts only if those before it are accepted, so it is weighted by roughly the chance of that.
+    A position counts only if those before it are accepted, so it is weighted by roughly the probability of that.
     """
     config = drafter.config
     anchors = draw_anchors(traces, blocks, generator)
@@ -143,8 +145,8 @@ def drafter_loss(drafter: Drafter, traces: Traces, blocks: int, speller: Speller
     if not config.taps:
         likeliest = torch.cat([likeliest, F.pad(traces.likeliest, (0, 0, -1, 1), value=-1)], 1)
         chances = torch.cat([chances, F.pad(traces.chances, (0, 0, -1, 1))], 1)
-    chance = predict(drafter, traces, anchors, speller, verified).chance_of(likeliest, drafter.shortlist)
-    right = 0.2 + 0.8 * chance[:, :in_blocks, 0].detach().unflatten(1, (-1, config.block_size))
+    prob = predict(drafter, traces, anchors, respeller, verified).probability_of(likeliest, drafter.shortlist)
+    right = 0.2 + 0.8 * prob[:, :in_blocks, 0].detach().unflatten(1, (-1, config.block_size))
     reached = F.pad(right.cumprod(-1), (1, -1), value=1.0).flatten(1)
     weights = chances * F.pad(reached, (0, chances.shape[1] - in_blocks), value=1.0)[..., None]
-    return -(weights * (chance + 1e-13).log()).sum() / weights.sum().clamp_min(1e-6)
+    return -(weights * (prob + 1e-13).log()).sum() / weights.sum().clamp_min(1e-6)

@@ -24,7 +24,7 @@ from ..transformer import TransformerConfig
 from ..transformer.attention import Attention, LayerCache, linear
 from ..transformer.backbone import Layer
 from ..transformer.config import Encoding
-from .lookup import LONGEST_MATCH, MOST_PIECES
+from .lookup import LONGEST_MATCH, MAX_PIECES
 
 POINTER_WIDTH = 64
 POINTER_OFFSET = -4.0  # so that an untrained pointer takes little from the shortlist
@@ -51,9 +51,9 @@ class DrafterConfig:
 
 
 class Noise(NamedTuple):
-    """The noisy positions of a pass. Each field is (B, M)."""
+    """Describes the noisy positions of a pass. Each field is (B, M)."""
 
-    anchors: Tensor  # the position of the context that each follows
+    anchors: Tensor  # the position of the context that each one follows
     slots: Tensor  # the length of the lookup's match times K, plus the place in the block
     guesses: Tensor  # the lookup's token, or -1
 
@@ -63,7 +63,7 @@ def standardized(rows: Tensor) -> Tensor:
 
 
 class SequentialHead(nn.Module):
-    """A recurrent step along a path of tokens. It adds nothing until it is trained."""
+    """Corrects a position's state for the drafted tokens before it, recurrently. Untrained, it changes nothing."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -72,17 +72,17 @@ class SequentialHead(nn.Module):
         self.down = nn.Parameter(torch.zeros(width, 2 * width))
 
     def forward(self, own: Tensor, before: Tensor, token: Tensor, guess: Tensor, matched: Tensor) -> Tensor:
-        """All (..., W): the position's own state, the state and the token before it, and the lookup's guess for it."""
+        """Correct a state (..., W), given the state and the token before it, and the lookup's guess for it."""
         parts = torch.stack([own, before, token, guess + self.matches[matched, 0]], -2)
         return own + linear(F.silu(linear(F.rms_norm(parts, parts.shape[-1:]).flatten(-2), self.up)), self.down)
 
 
 class Pointer(nn.Module):
-    """Attention from a position's state to the sources, whose weights are the probabilities of copying them."""
+    """Holds the weights of attention from a position's state to the sources, which scores copying each of them."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.pieces = nn.Parameter(torch.zeros(MOST_PIECES + 1, 1, width))
+        self.pieces = nn.Parameter(torch.zeros(MAX_PIECES + 1, 1, width))
         self.to_key = nn.Parameter(torch.zeros(POINTER_WIDTH, width))
         self.to_query = nn.Parameter(torch.zeros(POINTER_WIDTH, width))
 
@@ -93,7 +93,7 @@ def rows_at(x: Tensor, positions: Tensor) -> Tensor:
 
 
 class Drafter(nn.Module):
-    """The drafter has no embeddings of its own: it projects the target's, which `borrow` gives it."""
+    """The drafter's network. It has no embeddings of its own, and projects the target's."""
 
     shortlist: Tensor
     state_moments: Tensor
@@ -124,7 +124,8 @@ class Drafter(nn.Module):
             if self.sequential:
                 nn.init.zeros_(self.sequential.down)
 
-    def borrow(self, embedding: Tensor, output_weight: Tensor) -> "Drafter":
+    def use_embeddings(self, embedding: Tensor, output_weight: Tensor) -> "Drafter":
+        """Take the target's input and output embeddings, which every pass needs, and return the drafter."""
         self.embedding = embedding.detach()
         self.shortlisted = standardized(output_weight[self.shortlist].detach().float())
         common = self.embedding[self.shortlist].float()
@@ -144,6 +145,7 @@ class Drafter(nn.Module):
         return F.embedding(places, linear(self.embed(distinct), matrix).float())
 
     def scaled(self, states: Tensor) -> Tensor:
+        """Standardize the target's hidden states by their moments in training."""
         mean, deviation = self.state_moments
         return (states - mean) / deviation
 

@@ -17,7 +17,7 @@ FLOAT, INTEGER = TensorProto.FLOAT, TensorProto.INT64
 
 
 class DrafterGraph(Graph):
-    """Every value has the shape (1, tokens, width), and every list of indices the shape (tokens,)."""
+    """Builds one graph. Every value has the shape (1, tokens, width), and every list of indices (tokens,)."""
 
     def __init__(self, drafter: Drafter) -> None:
         super().__init__(signed_weights_saturate())
@@ -39,6 +39,9 @@ class DrafterGraph(Graph):
 
     def silu(self, x: str) -> str:
         return self.op("QuickGelu", x, alpha=1.0)
+
+    def transposed(self, x: str) -> str:
+        return self.op("Transpose", x, perm=[0, 2, 1])
 
     def layer(self, x: str, context: str | None, layer: Layer, index: int) -> str:
         """Pass `x` through one layer. The `context` gives only keys and values."""
@@ -71,9 +74,8 @@ def denoise_session(drafter: Drafter) -> Any:
     if drafter.from_states is not None:
         context = graph.op("Add", context, graph.projected("states", drafter.from_states))
     anchors = graph.op("Gather", context, "anchors", axis=1)
-    x = graph.op(
-        "Sum", anchors, graph.looked_up(drafter.slots, "slots"), graph.projected("guesses", drafter.from_guess)
-    )
+    slots = graph.looked_up(drafter.slots, "slots")
+    x = graph.op("Sum", anchors, slots, graph.projected("guesses", drafter.from_guess))
     for index, layer in enumerate(drafter.layers):
         x = graph.layer(x, context if drafter.config.taps else None, cast(Layer, layer), index)
     caches = cache_names(drafter)
@@ -86,9 +88,8 @@ def keys_session(drafter: Drafter) -> Any:
     assert drafter.pointer
     graph = DrafterGraph(drafter)
     x = graph.normed(graph.op("Gather", "context", "positions", axis=1))
-    x = graph.op(
-        "Sum", x, graph.looked_up(drafter.pointer.pieces, "pieces"), graph.linear("tokens", drafter.from_guess)
-    )
+    pieces = graph.looked_up(drafter.pointer.pieces, "pieces")
+    x = graph.op("Sum", x, pieces, graph.linear("tokens", drafter.from_guess))
     return graph.session(["context", "tokens"], ["positions", "pieces"], [graph.linear(x, drafter.pointer.to_key)])
 
 
@@ -108,15 +109,13 @@ def probabilities_session(drafter: Drafter) -> Any:
     logits = graph.op("Add", graph.linear("x", drafter.head()), graph.constant(drafter.bias.detach()))
     if drafter.pointer:
         queries = graph.linear("x", drafter.pointer.to_query * POINTER_WIDTH**-0.5)
-        scores = graph.op(
-            "Transpose", graph.op("MatMul", "keys", graph.op("Transpose", queries, perm=[0, 2, 1])), perm=[0, 2, 1]
-        )
+        scores = graph.transposed(graph.op("MatMul", "keys", graph.transposed(queries)))
         logits = graph.op("Concat", logits, graph.op("Add", scores, graph.constant(POINTER_OFFSET)), axis=-1)
     return graph.session(["x", "keys"] if drafter.pointer else ["x"], [], [graph.op("Softmax", logits, axis=-1)])
 
 
 class OnnxDrafter:
-    """The four steps of drafting, as `TorchDrafter` has them, for one row."""
+    """Runs the four steps of drafting for one row in ONNX Runtime, with the methods of `TorchDrafter`."""
 
     def __init__(self, drafter: Drafter) -> None:
         self.drafter = drafter

@@ -1,4 +1,4 @@
-"""From a drafter's passes to the probability of each token after any path of drafted tokens."""
+"""Turns a drafter's passes into the probability of each token after any path of drafted tokens."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -14,16 +14,16 @@ from ..decoding.trees import Path
 from .lookup import MASK, look_up
 from .network import DrafterConfig
 
-MOST_STEPS = 16  # of the sequential head in one block, beyond the block's length. Its other nodes are leaves
-UNLIKELY = 0.002  # a token under this probability is offered only if it is the likeliest
+MAX_EXTRA_STEPS = 16  # of the sequential head in one block, beyond the block's length. Its other nodes are leaves
+MIN_PROB = 0.002  # a token under this probability is a candidate only if it is the likeliest
 
 
 class Block:
-    """What one pass gave: a state (1, K, W) for each position after the `spelled` text, and the pointer's keys."""
+    """Holds one pass's result: a state (1, K, W) for each position after the `spelled` text, and the pointer's keys."""
 
     def __init__(
         self,
-        engine: Any,
+        backend: Any,
         states: Tensor,
         keys: Tensor | None,
         shortlist: dict[int, int],
@@ -31,8 +31,8 @@ class Block:
         guesses: list[int],
         text: str,
     ) -> None:
-        """`shortlist` gives each of its tokens' columns. The tokens that can only be copied get further columns."""
-        self.engine = engine
+        """Give each token a column: its own in `shortlist`, or a further one if it can only be copied."""
+        self.backend = backend
         self.states = states
         self.keys = keys
         self.guesses = guesses
@@ -55,7 +55,7 @@ class Block:
         np.add.at(summed.T, self.source_columns, p[:, self.listed + 1 :].T)
         summed[:, unmatched] = 0
         if len(self.tokens) < len(self.columns):
-            del self.tokens
+            del self.tokens  # it is cached, and a new guess has added a column
         return summed
 
     @cached_property
@@ -64,14 +64,14 @@ class Block:
 
     @cached_property
     def marginals(self) -> np.ndarray:
-        """Each position's probabilities by itself, as one diffusion pass gives them."""
-        return self.by_token(self.engine.probabilities(self.states, self.keys), self.guesses)
+        """Return each position's probabilities (K, columns) by itself, as one diffusion pass gives them."""
+        return self.by_token(self.backend.probabilities(self.states, self.keys), self.guesses)
 
-    def likeliest(self, p: np.ndarray, count: int) -> dict[int, float]:
+    def top_tokens(self, p: np.ndarray, count: int) -> dict[int, float]:
         """Return up to `count` tokens with their probabilities, the likeliest first."""
-        columns = np.flatnonzero(p >= min(UNLIKELY, p.max()))
+        columns = np.flatnonzero(p >= min(MIN_PROB, p.max()))
         ranked = sorted(zip(p[columns].tolist(), columns.tolist(), strict=True), reverse=True)
-        return {self.tokens[column]: chance for chance, column in ranked[:count]}
+        return {self.tokens[column]: prob for prob, column in ranked[:count]}
 
     def step(self, path: Path, before: Tensor | None) -> tuple[Tensor, np.ndarray]:
         """Run the sequential head after `path`, from the state `before`. Return the new state and its probabilities."""
@@ -80,22 +80,22 @@ class Block:
         guess, matched = look_up(text, 1)
         own = self.states[:, len(path), None]
         known = torch.tensor([ord(text[-1]), *guess, matched], device=own.device)[:, None, None]
-        state = self.engine.corrected(own, torch.zeros_like(own) if before is None else before, *known)
-        return state, self.by_token(self.engine.probabilities(state, self.keys), guess)[0]
+        state = self.backend.corrected(own, torch.zeros_like(own) if before is None else before, *known)
+        return state, self.by_token(self.backend.probabilities(state, self.keys), guess)[0]
 
 
 class Node(NamedTuple):
-    """The end of a path."""
+    """Holds what the drafter expects after one path."""
 
-    chance: float  # that the whole path is accepted
-    offered: dict[int, float]  # the likeliest tokens after it
+    prob: float  # the probability that the whole path is accepted
+    candidates: dict[int, float]  # the likeliest tokens after it
     block: Block
     place: int  # of those tokens in the block
     state: Tensor | None = None  # the sequential head's
 
 
-class Paths:
-    """A `Forecast` of what follows `answer`. The drafter runs only when a path is asked for that needs it.
+class DraftForecast:
+    """Forecasts what follows `answer` and any path after it, running the drafter only when a path needs it.
 
     A block serves while a path keeps to its confident tokens. At the first unsure position, or at its end, a new pass
     starts from the path so far, if that is likely enough to be accepted.
@@ -122,38 +122,38 @@ class Paths:
             known = next((end for end in range(len(path), 0, -1) if path[: end - 1] in self.nodes), 0)
             for end in range(known, len(path) + 1):
                 self.nodes[path[:end]] = self.after(path[:end]) if end else self.new_pass((), 1.0)
-        return self.nodes[path].offered
+        return self.nodes[path].candidates
 
-    def new_pass(self, path: Path, chance: float) -> Node:
+    def new_pass(self, path: Path, prob: float) -> Node:
         block = self.denoise([*self.answer, *path], self.size)
         if self.config.sequential:
             state, p = block.step((), None)
-            return Node(chance, block.likeliest(p, self.plan.children), block, 0, state)
+            return Node(prob, block.top_tokens(p, self.plan.children), block, 0, state)
         p = block.marginals
         if self.plan.show:
             tops = zip(p.argmax(1).tolist(), p.max(1).tolist(), strict=True)
             sure = [block.tokens[column] if top >= self.plan.confidence else self.mask_id for column, top in tops]
             self.plan.show([*self.answer, *path, block.tokens[p[0].argmax()], *sure[1:]])
-        return Node(chance, block.likeliest(p[0], self.plan.children), block, 0)
+        return Node(prob, block.top_tokens(p[0], self.plan.children), block, 0)
 
     def after(self, path: Path) -> Node:
-        """Extend the node before the last token of `path`. A token that was not offered was forced, or copied."""
+        """Extend the node before the last token of `path`. A token that was no candidate was forced, or copied."""
         plan = self.plan
         parent = self.nodes[path[:-1]]
         block = parent.block
         place = parent.place + 1
-        chance = parent.chance * parent.offered.get(path[-1], 0.0 if self.config.taps else 1.0)
-        nothing = Node(chance, {}, block, self.size)
-        may_pass = self.config.pointer and chance >= plan.least_for_pass
+        prob = parent.prob * parent.candidates.get(path[-1], 0.0 if self.config.taps else 1.0)
+        leaf = Node(prob, {}, block, self.size)
+        may_pass = self.config.pointer and prob >= plan.least_for_pass
         if place >= self.size:
-            return self.new_pass(path, chance) if may_pass else nothing
+            return self.new_pass(path, prob) if may_pass else leaf
         if self.config.sequential:
-            if block.steps >= self.size + MOST_STEPS or chance < plan.least_for_step:
-                return nothing
+            if block.steps >= self.size + MAX_EXTRA_STEPS or prob < plan.least_for_step:
+                return leaf
             state, p = block.step(path[-place:], parent.state)
-            return Node(chance, block.likeliest(p, plan.children), block, place, state)
-        offered = block.likeliest(block.marginals[place], plan.children)
-        on_course = path[-1] == next(iter(parent.offered))
-        if may_pass and not (on_course and max(offered.values()) >= plan.confidence):
-            return self.new_pass(path, chance)
-        return Node(chance, offered, block, place) if on_course or self.config.taps else nothing
+            return Node(prob, block.top_tokens(p, plan.children), block, place, state)
+        candidates = block.top_tokens(block.marginals[place], plan.children)
+        took_top = path[-1] == next(iter(parent.candidates))
+        if may_pass and not (took_top and max(candidates.values()) >= plan.confidence):
+            return self.new_pass(path, prob)
+        return Node(prob, candidates, block, place) if took_top or self.config.taps else leaf

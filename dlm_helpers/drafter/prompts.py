@@ -1,4 +1,4 @@
-"""Prompts for a drafter: generated ones to train on, and a test set that shares no template with them."""
+"""A drafter's default prompts, generated or public, and test requests that share no template with them."""
 
 import ast
 import json
@@ -12,31 +12,6 @@ from typing import Any
 
 from ..common.downloads import PublicFile
 from ..text import stdlib_corpus
-
-
-@cache
-def stock() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("prompts.toml").read_text(encoding="utf-8"))
-
-
-def generated_prompts(count: int, seed: int = 0) -> list[str]:
-    """Distinct requests, made by filling the slots of templates."""
-    rng = random.Random(seed)
-    found = dict[str, None]()
-    slots = {name: re.split(r"\s*[|\n]\s*", choices.strip()) for name, choices in stock()["slots"].items()}
-
-    def filled(slot: str) -> str:
-        return re.sub(r"<(\w+)>", lambda match: filled(match[1]), rng.choice(slots[slot]))
-
-    while len(found) < count:
-        found[filled("request")] = None
-    return list(found)
-
-
-def held_out_requests() -> dict[str, list[str]]:
-    """By kind: `chat` and `code`."""
-    return dict(stock()["test"])
-
 
 SELF_INSTRUCT = ("yizhongw/self-instruct", "0b26ccaa415992100fa32df62d41b994cf928e23")
 SEED_TASKS = PublicFile(
@@ -65,7 +40,31 @@ ARENA_HARD = [
         ("v2.0", "a75cef6623db6b27aec810497b059f0659705d7ff48dcbccc5bd5b130728ac73"),
     )
 ]
-LONGEST = 400  # characters. Reading a prompt takes time, and teaches the drafter nothing
+MAX_CHARACTERS = 400  # Reading a long prompt takes time, and teaches the drafter nothing
+
+
+@cache
+def prompt_file() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("prompts.toml").read_text(encoding="utf-8"))
+
+
+def generated_prompts(count: int, seed: int = 0) -> list[str]:
+    """Return `count` distinct requests, made by filling the slots of templates."""
+    rng = random.Random(seed)
+    found = dict[str, None]()
+    slots = {name: re.split(r"\s*[|\n]\s*", choices.strip()) for name, choices in prompt_file()["slots"].items()}
+
+    def filled(slot: str) -> str:
+        return re.sub(r"<(\w+)>", lambda match: filled(match[1]), rng.choice(slots[slot]))
+
+    while len(found) < count:
+        found[filled("request")] = None
+    return list(found)
+
+
+def held_out_requests() -> dict[str, list[str]]:
+    """Return the test requests by kind: `chat` and `code`."""
+    return dict(prompt_file()["test"])
 
 
 def rows_in(file: PublicFile) -> list[Any]:
@@ -82,7 +81,7 @@ def to_complete(source: str) -> str:
 
 
 def functions_to_complete() -> Iterator[str]:
-    """The standard library's, as far as the end of the docstring."""
+    """Yield requests to complete the standard library's functions, each given up to the end of its docstring."""
     for text in stdlib_corpus().train:
         lines = text.split("\n")
         for node in ast.parse(text).body:
@@ -104,6 +103,6 @@ def mixed_prompts(count: int, seed: int = 0, arena_hard: bool = True) -> list[st
         sources.append((arena_prompts(), 0.25))
     chosen = []
     for source, share in sources:
-        short = [text for text in dict.fromkeys(source) if len(text) <= LONGEST]
+        short = [text for text in dict.fromkeys(source) if len(text) <= MAX_CHARACTERS]
         chosen += rng.sample(short, min(int(share * count), len(short)))
     return chosen + generated_prompts(count - len(chosen), seed)

@@ -1,6 +1,7 @@
-"""Running a drafter beside its model: a cache for each row, and one pass after any text."""
+"""Runs a drafter beside its model: the model's session gives hidden states, and each row has a drafter's cache."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
@@ -20,13 +21,15 @@ from ..transformer.attention import LayerCache
 from ..transformer.config import encoding_table
 from ..transformer.fast.packed import can_pack, packed
 from ..transformer.session import Rows
-from .lookup import Speller, look_up
+from .lookup import Respeller, look_up
 from .network import Drafter, Noise
-from .paths import Block, Paths
+from .paths import Block, DraftForecast
+
+SLOTS_MULTIPLE = 256  # a cache's size is rounded up, so that rows share their table of positions
 
 
-class Tapped:
-    """The network, as a session needs it, keeping the outputs (B, L, taps * D) of some layers in its latest pass."""
+class TappedNetwork:
+    """Wraps a network, and keeps the outputs (B, L, taps * D) of the layers `taps` from its latest pass."""
 
     def __init__(self, network: Transformer, taps: list[int]) -> None:
         self.network = network
@@ -45,10 +48,10 @@ class Tapped:
 
 
 class TappedSession:
-    """An eager session. After a pass, `states[b]` (tokens, taps * D) belongs to the tokens that row b read in it."""
+    """Runs eager passes, after which `states[b]` (tokens, taps * D) belongs to the tokens that row b read."""
 
     def __init__(self, network: Transformer, taps: list[int], rows: int, length: int) -> None:
-        self.tapped = Tapped(network, taps)
+        self.tapped = TappedNetwork(network, taps)
         self.session = Runner(cast(Transformer, self.tapped)).open(rows, length)
         self.states = dict[int, Tensor]()
 
@@ -66,15 +69,12 @@ def without_opening(prompt: list[int], tokenizer: Tokenizer) -> list[int]:
     return [tokenizer.start_id, *(prompt[size:] if prompt[:-1][:size] == tokenizer.opening else prompt)]
 
 
-SLOTS_AT_ONCE = 256
-
-
 class TorchDrafter:
-    """The four steps of drafting, in PyTorch. `OnnxDrafter` has the same."""
+    """Runs the four steps of drafting in PyTorch: `denoise`, `keys`, `corrected` and `probabilities`."""
 
     def __init__(self, drafter: Drafter) -> None:
         self.head = drafter.head()
-        if drafter.config.taps and can_pack(self.head):  # packed matrices are multiplied sooner by a few tokens
+        if drafter.config.taps and can_pack(self.head):  # packed matrices multiply a few tokens faster
             matrices = {id(weight): packed(weight) for weight in drafter.parameters() if weight.ndim == 2}
             drafter = copy.deepcopy(drafter, matrices | {id(drafter.embedding): drafter.embedding})
             self.head = packed(self.head)
@@ -94,21 +94,21 @@ class TorchDrafter:
 
 
 class RowDrafter:
-    """One row's side of the drafter. Position i of its context has token i + 1, and the state that predicted it."""
+    """Drafts for one row. Position i of its context has token i + 1, and the model's state that predicted it."""
 
     def __init__(self, owner: "WithDrafter", prompt: list[int], length: int) -> None:
         self.drafter = drafter = owner.drafter
         self.config = config = drafter.config
-        self.engine = owner.engine
+        self.backend = owner.backend
         self.columns = owner.columns
         self.prompt = prompt if config.taps else without_opening(prompt, owner.tokenizer)
-        self.respelled = owner.speller.sources(self.prompt[1:]) if config.pointer else []
+        self.respelled = owner.respeller.sources(self.prompt[1:]) if config.pointer else []
         self.tensor = partial(torch.tensor, device=drafter.bias.device)
-        slots = -(-(length + config.block_size + 2) // SLOTS_AT_ONCE) * SLOTS_AT_ONCE
-        self.cache = self.engine.new_cache(slots)
+        slots = math.ceil((length + config.block_size + 2) / SLOTS_MULTIPLE) * SLOTS_MULTIPLE
+        self.cache = self.backend.new_cache(slots)
         self.encodings = encoding_table(config.shape, slots, drafter.bias.device)
         self.states = drafter.bias.new_zeros(slots, drafter.state_moments.shape[1])
-        self.text: list[int] = []  # that the cache holds
+        self.text: list[int] = []  # the tokens that the cache holds
         self.keys: Tensor | None = None  # the pointer's: of the respelled words, and then of the context
 
     def remember(self, start: int, states: Tensor) -> None:
@@ -149,19 +149,19 @@ class RowDrafter:
         stop = end + size if self.config.taps else end + size - 1
         encoding = self.encodings[0][:, :, start:stop], self.encodings[1][:, :, start:stop]
         inputs = self.states[None, start:end], self.tensor([text[start + 1 :]]), noise, encoding
-        context, x = self.engine.denoise(*inputs, self.attention(start, end, size), cache=self.cache, start=start)
+        context, x = self.backend.denoise(*inputs, self.attention(start, end, size), cache=self.cache, start=start)
         sources = []
         if self.config.pointer:
             new = [(at, token, 0) for at, token in enumerate(text[start + 1 :])]
-            keys = self.engine.keys(context, self.tensor([new if start else [*self.respelled, *new]]))
+            keys = self.backend.keys(context, self.tensor([new if start else [*self.respelled, *new]]))
             kept = len(self.respelled) + start
             self.keys = torch.cat([self.keys[:, :kept], keys], 1) if start and self.keys is not None else keys
             sources = [*(source.token for source in self.respelled), *text[1:]]
-        return Block(self.engine, x[:, -size:], self.keys, self.columns, sources, guesses, letters)
+        return Block(self.backend, x[:, -size:], self.keys, self.columns, sources, guesses, letters)
 
 
 class DraftingSession:
-    """The model's `session`, which keeps the `states` of any layers that the drafter reads, and the rows' drafters."""
+    """Joins the model's `session`, which keeps the `states` that the drafter reads, to a drafter for each row."""
 
     def __init__(self, session: Any, rows: list[RowDrafter], reads_trees: bool, mask_id: int) -> None:
         self.session = session
@@ -178,11 +178,11 @@ class DraftingSession:
 
     def forecast(self, row: int, answer: list[int], plan: DraftPlan) -> Forecast:
         drafter = self.rows[row]
-        return Paths(drafter.denoise, drafter.config, answer, plan, self.mask_id)
+        return DraftForecast(drafter.denoise, drafter.config, answer, plan, self.mask_id)
 
 
 class WithDrafter:
-    """A runner that can also open a session with a drafter. On the int8 path, the drafter runs in ONNX Runtime too."""
+    """Extends a runner with sessions that have a drafter. On the int8 path, that runs in ONNX Runtime too."""
 
     def __init__(
         self, runner: Runner, open: Callable[..., Any], drafter: Drafter, tokenizer: Tokenizer, network: Transformer
@@ -191,8 +191,8 @@ class WithDrafter:
         self.reads_trees = runner.reads_trees
         self.open = open
         self.tokenizer = tokenizer
-        self.speller = Speller(tokenizer)
-        self.drafter = drafter.to(network.embedding.device).borrow(network.embedding, network.output_weight)
+        self.respeller = Respeller(tokenizer)
+        self.drafter = drafter.to(network.embedding.device).use_embeddings(network.embedding, network.output_weight)
         self.columns = {token: column for column, token in enumerate(drafter.shortlist.tolist())}
         self.whole_answers = not drafter.config.taps
         self.drafter_block = drafter.config.block_size
@@ -204,7 +204,7 @@ class WithDrafter:
         if int8:
             from .onnx import OnnxDrafter
 
-        self.engine = OnnxDrafter(drafter) if int8 else TorchDrafter(drafter)
+        self.backend = OnnxDrafter(drafter) if int8 else TorchDrafter(drafter)
 
     def open_drafting(self, prompts: list[list[int]], length: int) -> DraftingSession:
         rows = [RowDrafter(self, prompt, length) for prompt in prompts]

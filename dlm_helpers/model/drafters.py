@@ -1,4 +1,4 @@
-"""Training a drafter for any causal model, from prompts or from any data that `train` takes."""
+"""Trains a drafter for any causal model, from prompts or from any data that `train` takes."""
 
 import time
 from collections.abc import Sequence
@@ -10,11 +10,10 @@ import torch
 from ..common.devices import Device, resolve_device, training_dtype
 from ..common.settings import require_known
 from ..decoding.checks import require_flags
-from ..drafter.distillation import DrafterRecipe, Examples, text_opening
+from ..drafter.distillation import DrafterRecipe, Examples, random_windows, text_opening
 from ..drafter.files import Target, find_drafter
 from ..drafter.prompts import generated_prompts, mixed_prompts
-from ..drafter.start import Start
-from ..drafter.training import run_drafter_recipe
+from ..drafter.training import WarmStart, run_drafter_recipe
 from ..records.cache import token_cache
 from ..records.source import Data, as_data
 from ..records.splits import SplitData, as_trained, task_data
@@ -28,14 +27,14 @@ from .runners import Parts
 from .training import run_folder
 
 WHOLE_ANSWER = {"block_size": 16, "width": 128, "layers": 3, "sequential": False, "code_windows": 0}
-ABSENT_FROM_OLDER_RUNS = ("sequential", "pointer", "arena_hard")
-MOST_REFERENCES = 30_000
+ABSENT_FROM_OLDER_RUNS = ("sequential", "pointer", "arena_hard")  # a stored run without one had it off
+MAX_REFERENCES = 30_000
 PROMPT_TOKENS = 32  # of a piece of text for the model to continue
 
 
 def listed_prompts(data: Any) -> Sequence[Prompt] | None:
     """Return `data` if it is prompts that wait for answers, and None if it is something that `train` takes."""
-    if isinstance(data, Data | Task) or len(getattr(data, "columns", "1")) != 1:
+    if isinstance(data, Data | Task) or (hasattr(data, "columns") and len(data.columns) != 1):
         return None
     found, many = as_prompts(data)
     if many and not found:
@@ -64,6 +63,16 @@ def drafter_recipe(parts: Parts, out: Source | None, overwrite: bool, given: dic
     return DrafterRecipe(**settings | given)
 
 
+def default_data(parts: Parts, recipe: DrafterRecipe) -> Task | list[str]:
+    if parts.recipe.task:
+        return task(parts.recipe.task)
+    if parts.longest_answer:
+        raise ValueError(f"{parts.name} was trained for one job, so give its data or its prompts")
+    if recipe.public:
+        return mixed_prompts(recipe.answers, recipe.seed, recipe.arena_hard)
+    return generated_prompts(recipe.answers, recipe.seed)
+
+
 def examples_of_prompts(prompts: Sequence[Prompt], parts: Parts, recipe: DrafterRecipe, chat: bool | None) -> Examples:
     if len(prompts) > recipe.answers:
         raise ValueError(f"there are {len(prompts)} prompts, but answers={recipe.answers}; raise that, or give fewer")
@@ -80,32 +89,32 @@ def examples_of_prompts(prompts: Sequence[Prompt], parts: Parts, recipe: Drafter
 
 
 def examples_of_data(data: Any, parts: Parts, recipe: DrafterRecipe, answers: int | None, progress: bool) -> Examples:
-    """Take the training split alone, so that `compare` can judge the drafter on the test split."""
+    """Draw examples from the training split alone, so that `compare` can judge the drafter on the test split."""
     if isinstance(data, Task):
-        divided = SplitData(task_data(data, data.sample_size), parts.recipe.held_out)
+        splits = SplitData(task_data(data, data.sample_size), parts.recipe.held_out)
     else:
-        divided = as_trained(as_data(data), parts.recipe.held_out, parts.training.get("data", {}))
-    if divided.pairs and not (parts.longest_answer or parts.tokenizer.chats):
-        raise ValueError(f"{divided.data.name} has prompts and answers, and this model only continues text")
-    if parts.longest_answer and not divided.pairs:
-        raise ValueError(f"{divided.data.name} is plain text, and this model answers prompts")
-    cache = token_cache(divided, parts.recipe.vocab_size, parts.tokenizer, progress)
+        splits = as_trained(as_data(data), parts.recipe.held_out, parts.training.get("data", {}))
+    if splits.pairs and not (parts.longest_answer or parts.tokenizer.chats):
+        raise ValueError(f"{splits.data.name} has prompts and answers, and this model only continues text")
+    if parts.longest_answer and not splits.pairs:
+        raise ValueError(f"{splits.data.name} is plain text, and this model answers prompts")
+    cache = token_cache(splits, parts.recipe.vocab_size, parts.tokenizer, progress)
     tokens = cache.tokens("train")
     context = parts.network.config.context
     generator = generator_for("drafter's examples", recipe.seed)
-    if not divided.pairs:
+    if not splits.pairs:
         opening = text_opening(parts.tokenizer)
         size = min(PROMPT_TOKENS, context - recipe.answer_tokens - len(opening), len(tokens) - 1)
         if size < 1:
             raise ValueError(f"answer_tokens={recipe.answer_tokens} leaves no prompt in the context of {context}")
-        starts = torch.randint(len(tokens) - size, (recipe.answers,), generator=generator).tolist()
-        return Examples([opening + tokens[at : at + size].tolist() for at in starts], text=tokens)
+        windows = random_windows(tokens, size, recipe.answers, generator)
+        return Examples([opening + window for window in windows], text=tokens)
 
     rows = cache.rows("train")
     rows = rows[torch.randperm(len(rows), generator=generator).numpy()]
     pairs = [
         (tokens[at : at + given].tolist(), tokens[at + given : at + whole].tolist())
-        for at, given, whole in rows[rows[:, 2] <= context][:MOST_REFERENCES]
+        for at, given, whole in rows[rows[:, 2] <= context][:MAX_REFERENCES]
     ]
     learned = bool(parts.longest_answer) and not recipe.states  # then the data's answers are much like the model's
     count = (answers or 0) if learned else recipe.answers
@@ -146,14 +155,7 @@ def train_drafter(
     target = target_of(parts)
     recipe = drafter_recipe(parts, out, overwrite, given)
 
-    if data is None and parts.recipe.task:
-        data = task(parts.recipe.task)
-    elif data is None and parts.longest_answer:
-        raise ValueError(f"{target.name} was trained for one job, so give its data or its prompts")
-    elif data is None and recipe.public:
-        data = mixed_prompts(recipe.answers, recipe.seed, recipe.arena_hard)
-    elif data is None:
-        data = generated_prompts(recipe.answers, recipe.seed)
+    data = default_data(parts, recipe) if data is None else data
     if (listed := listed_prompts(data)) is not None:
         examples = examples_of_prompts(listed, parts, recipe, chat)
     else:
@@ -166,10 +168,10 @@ def train_drafter(
     def other_model(name: Source) -> Target:
         return target_of(load_parts(name, chosen, torch.float32))
 
-    begun = None if start is None else Start(find_drafter(start), target, start_model, other_model)
-    if begun:
-        begun.require_shape(recipe)
+    warm_start = None if start is None else WarmStart(find_drafter(start), target, start_model, other_model)
+    if warm_start:
+        warm_start.require_shape(recipe)
     folder = run_folder(out, "drafter", progress)
-    run_drafter_recipe(target, examples, recipe, begun, folder, overwrite, progress, began)
-    del parts, target, begun
+    run_drafter_recipe(target, examples, recipe, warm_start, folder, overwrite, progress, began)
+    del parts, target, warm_start  # so that the model is not in memory twice
     return load(source, chosen, drafter=folder)

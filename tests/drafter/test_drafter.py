@@ -18,7 +18,7 @@ import dlm_helpers as dlm
 from dlm_helpers.cli import main
 from dlm_helpers.decoding.protocols import DraftPlan
 from dlm_helpers.drafter import distillation
-from dlm_helpers.drafter.data import labels_after, trace_text
+from dlm_helpers.drafter.distillation import labels_after, trace_text
 from dlm_helpers.drafter.lookup import LONGEST_MATCH, Lookup
 from dlm_helpers.drafter.prompts import generated_prompts, held_out_requests, mixed_prompts
 from dlm_helpers.drafter.runner import RowDrafter, WithDrafter
@@ -172,7 +172,7 @@ def test_onnx_runtime_forecasts_what_pytorch_does(run, tiny):
         session.rows[0].remember(0, states[: len(prompt) + 1])
         forecast = session.forecast(0, answer[:2], DraftPlan(children=4))
         forecasts.append([forecast(tuple(answer[2:end])) for end in range(2, 10)])  # three of the drafter's passes
-    assert type(runner.engine).__name__ == "OnnxDrafter"
+    assert type(runner.backend).__name__ == "OnnxDrafter"
     for exact, rounded in zip(*forecasts, strict=True):
         best = max(exact, key=exact.get)
         assert rounded[best] == pytest.approx(exact[best], abs=0.08)

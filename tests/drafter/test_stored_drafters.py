@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import dlm_helpers as dlm
 from dlm_helpers.common.files import read_tensors, write_tensors
-from dlm_helpers.drafter import start
+from dlm_helpers.drafter import training
 
 PROMPTS = ["a", "the cat sees", "the river carries a stone over the dog", "under"]
 SMALL = {"answer_tokens": 24, "code_windows": 0, "width": 64, "shortlist": 100, "block_size": 3}
@@ -82,7 +82,7 @@ def test_a_run_begins_where_its_start_ended_and_records_it(plain, tiny, tmp_path
 
 
 def test_a_start_carries_over_to_the_same_model_with_its_features_shuffled(plain, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(start, "RIDGE", 1e-4)
+    monkeypatch.setattr(training, "RIDGE", 1e-4)
     other = shutil.copytree(tiny("llama")[0], tmp_path / "shuffled")
     order = torch.randperm(32, generator=torch.Generator().manual_seed(0))
     for shard in other.glob("*.safetensors"):
@@ -98,8 +98,8 @@ def test_a_start_carries_over_to_the_same_model_with_its_features_shuffled(plain
 
 def test_least_squares_equals_torchs():
     inputs, outputs = torch.randn(2, 50, 6, generator=torch.Generator().manual_seed(0))
-    padded = torch.cat([inputs, (start.RIDGE * 50) ** 0.5 * torch.eye(6)]), torch.cat([outputs, torch.zeros(6, 6)])
-    torch.testing.assert_close(start.least_squares(inputs, outputs), torch.linalg.lstsq(*padded).solution.T)
+    padded = torch.cat([inputs, (training.RIDGE * 50) ** 0.5 * torch.eye(6)]), torch.cat([outputs, torch.zeros(6, 6)])
+    torch.testing.assert_close(training.least_squares(inputs, outputs), torch.linalg.lstsq(*padded).solution.T)
 
 
 def test_a_start_that_does_not_fit_is_refused_before_any_work(plain, tiny, tmp_path):

@@ -13,8 +13,8 @@ from drafting import scored_in_training
 import dlm_helpers as dlm
 from dlm_helpers.cli import main
 from dlm_helpers.decoding.protocols import DraftPlan
-from dlm_helpers.drafter.data import stacked, trace_reference
-from dlm_helpers.drafter.lookup import Speller
+from dlm_helpers.drafter.distillation import stacked, trace_reference
+from dlm_helpers.drafter.lookup import Respeller
 from dlm_helpers.drafter.runner import without_opening
 from dlm_helpers.measure.lineup import OWN_NGRAM_TREE
 
@@ -105,7 +105,7 @@ def test_onnx_runtime_forecasts_what_pytorch_does(job):
 
 def test_the_pointer_is_offered_each_word_in_its_other_spelling(job):
     tokenizer = drafted(job).tokenizer
-    sources = Speller(tokenizer).sources(tokenizer.encode("send the cat, owl"))
+    sources = Respeller(tokenizer).sources(tokenizer.encode("send the cat, owl"))
     words = itertools.groupby(sources, key=lambda source: source.position)
     assert [tokenizer.decode([source.token for source in word]) for _, word in words] == [" send", "the", "cat", "owl"]
 
