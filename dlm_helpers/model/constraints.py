@@ -8,7 +8,7 @@ from typing import Any
 from ..decoding.constraints import Constraint
 from ..pretrained.template import THINK, THINK_END, call_format
 from ..text.grammars import Engine, Matcher, json_rule
-from ..text.json_schemas import as_schema, for_writing
+from ..text.json_schemas import as_schema, narrowed_schema
 from ..text.patterns import in_rust_dialect, token_automaton
 from ..text.schemas import schema_pattern
 from ..text.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class Constraints:
         if request.regex is not None:
             return [f"answer: /{in_rust_dialect(request.regex) or '()'}/"], "this regex"
         if request.schema is not None:
-            return [f"answer: {json_rule(for_writing(as_schema(request.schema)))}"], "this schema"
+            return [f"answer: {json_rule(narrowed_schema(as_schema(request.schema)))}"], "this schema"
         form = self.call_format
         learned_several = form is not JSON_LINES or self.tuned
         if not (learned_several if request.parallel_tool_calls is None else request.parallel_tool_calls):

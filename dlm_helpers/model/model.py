@@ -23,6 +23,7 @@ from ..decoding.loop import constrain, longest_text, run_passes
 from ..decoding.record import Row
 from ..pretrained.export import save_published
 from ..pretrained.tokenizer import PublishedTokenizer
+from ..text.tokenizer import NoAutomaton
 from ..training.data import batches_of, total_bits, windows
 from ..transformer import CompiledRunner, GraphRunner
 from .constraints import Constraints
@@ -32,7 +33,6 @@ from .prompts import Prompt, PromptEncoder, as_prompts
 from .request import Request, warn_caller
 from .runners import Parts, decoders_view, in_batches, int8_runner, runner_for
 
-NoAutomaton = ValueError
 LONGEST_SCORED = 1024  # tokens in a window
 FINISHED = object()
 

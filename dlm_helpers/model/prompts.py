@@ -9,7 +9,7 @@ from ..decoding.checks import require_count
 from ..decoding.loop import start_rows
 from ..decoding.record import Row
 from ..pretrained.tokenizer import PublishedTokenizer
-from ..text.messages import Message, normalized_messages, plain, with_results_apart
+from ..text.messages import Message, normalized_messages, plain, split_tool_results
 from ..training.grids import BLANK
 from .request import Request, warn_caller
 from .runners import Parts
@@ -91,7 +91,7 @@ class PromptEncoder:
 
     def _conversation(self, given: Sequence[Mapping[str, Any]], request: Request, heal: bool) -> Encoded:
         """Encode messages. A last one from the assistant is continued."""
-        *before, last = messages = normalized_messages(with_results_apart(given))
+        *before, last = messages = normalized_messages(split_tool_results(given))
         if last["role"] != "assistant" or "tool_calls" in last:
             return Encoded(self._chat_tokens(messages, request), is_chat=True)
         if not before:

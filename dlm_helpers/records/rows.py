@@ -17,8 +17,8 @@ from ..text.messages import (
     plain,
     plain_name,
     scalar_text,
+    split_tool_results,
     text_with_calls,
-    with_results_apart,
 )
 from .columns import BESIDE, Named, find_columns, no_columns, require_one_reading, with_dotted_names
 
@@ -212,7 +212,7 @@ def as_meant(part: str, cell: Any) -> Any:
         with suppress(ValueError):  # then it is text that only begins like them
             normalized_messages(parsed := json.loads(cell))
             cell = parsed
-    return with_results_apart(cell) if part != "tools" and holds_messages(cell) else cell
+    return split_tool_results(cell) if part != "tools" and holds_messages(cell) else cell
 
 
 def cells_in(row: Any, named: Named, left_out: Counter[str], reader: int) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -23,7 +23,7 @@ from dlm_helpers.training.recipes import CHAT_MODEL
 from .contest import LLAMA_CPP, TRANSFORMERS
 from .llama_cpp import llama_cpp_entries
 from .peers import transformers_entry
-from .public_prompts import public_prompts, to_complete
+from .public_prompts import completion_prompt, public_prompts
 
 PLAIN = "cached AR"
 LOOKUP = "AR + prompt lookup"
@@ -79,7 +79,7 @@ def tuning_prompts(model: Model) -> list[Any]:
     """One like each public set's, but of our own."""
     requests = held_out_requests()
     ((source, _),) = continuations(stdlib_corpus().test, model.tokenizer, 1)
-    return [asked(text) for text in (requests["chat"][0], to_complete(source), requests["code"][0])]
+    return [asked(text) for text in (requests["chat"][0], completion_prompt(source), requests["code"][0])]
 
 
 def public_requests(count: int) -> tuple[list[str], list[Any]]:

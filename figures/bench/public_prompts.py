@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from dlm_helpers.common.downloads import PublicFile
-from dlm_helpers.drafter.prompts import to_complete
+from dlm_helpers.drafter.prompts import completion_prompt
 
 MT_BENCH = PublicFile(
     "lm-sys/FastChat",
@@ -46,6 +46,8 @@ def public_prompts(count: int) -> dict[str, list[str]]:
     """`count` of each set."""
     return {
         "MT-Bench": mt_bench(count),
-        "HumanEval": [to_complete(row["prompt"].strip()) for row in rows_of(gzip.decompress(HUMAN_EVAL.read()), count)],
+        "HumanEval": [
+            completion_prompt(row["prompt"].strip()) for row in rows_of(gzip.decompress(HUMAN_EVAL.read()), count)
+        ],
         "GSM8K": [row["question"] for row in rows_of(GSM8K.read(), count)],
     }

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft4Validator, Draft202012Validator
 
-from dlm_helpers.text.json_schemas import for_writing
+from dlm_helpers.text.json_schemas import narrowed_schema
 
 SCALARS = [None, True, 1, 1.5, "x", "y"]
 OBJECTS = [
@@ -39,7 +39,7 @@ def matches(schema, validator=Draft202012Validator):
 @given(unions_of(plain | leaves | unions_of(plain) | st.just({"$ref": "#/$defs/named"})), plain)
 def test_no_value_is_admitted_that_the_union_refuses(union, named):
     schema = union | {"$defs": {"named": named}}
-    assert all(map(Draft202012Validator(schema).is_valid, matches(for_writing(schema))))
+    assert all(map(Draft202012Validator(schema).is_valid, matches(narrowed_schema(schema))))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_no_value_is_admitted_that_the_union_refuses(union, named):
     ],
 )
 def test_every_choice_can_still_be_written(choices, kept):
-    written = for_writing({"oneOf": choices})
+    written = narrowed_schema({"oneOf": choices})
     assert "oneOf" not in written and all(value in matches(written) for value in kept)
 
 
@@ -65,4 +65,4 @@ def test_every_choice_can_still_be_written(choices, kept):
     ],
 )
 def test_choices_that_may_overlap_are_left_for_the_engine_to_refuse(schema):
-    assert for_writing(schema) == schema
+    assert narrowed_schema(schema) == schema
