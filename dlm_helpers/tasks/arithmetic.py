@@ -1,14 +1,20 @@
-"""Competition problems in miniature: a chain of dependent steps, an answer from 0 to 999, and a chain of thought."""
+"""The `arithmetic` task: a chain of dependent steps, an answer from 0 to 999, and a chain of thought.
+
+The chain of thought works one column at a time, on values of three digits. A column is written as its carry (or
+borrow) and then its digit, from the right: `347+129 (16,07,04)` makes 476. Division goes from the left, as each digit
+of the quotient and its remainder: `476//4 (1r0,1r3,9r0)` makes 119. So each digit is a small lookup, at a position
+that is known in advance.
+"""
 
 import hashlib
 import operator
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
-from . import chain_of_thought
 from .base import EFFORTS, Example, Task, require_example
 
 FEWEST_STEPS = 3
@@ -23,25 +29,82 @@ REQUESTS = {
 }
 
 
+def digits(value: int) -> list[int]:
+    return [value // 100, value // 10 % 10, value % 10]
+
+
+def bracketed(stages: Iterable[str]) -> str:
+    return f" ({','.join(stages)})"
+
+
+def column_working(totals: list[int]) -> str:
+    """Write each column's carry and digit from the right, given the totals before carrying from the left."""
+    stages = []
+    carry = 0
+    for total in reversed(totals):
+        carry, digit = divmod(total + carry, 10)
+        stages.append(f"{abs(carry)}{digit}")
+    return bracketed(stages)
+
+
+def long_division(x: int, y: int) -> str:
+    stages = []
+    left = 0
+    for digit in digits(x):
+        quotient, left = divmod(10 * left + digit, y)
+        stages.append(f"{quotient}r{left}")
+    return bracketed(stages)
+
+
+def add(x: int, y: int) -> str:
+    return f"{x:03}+{y:03}" + column_working([a + b for a, b in zip(digits(x), digits(y), strict=True)])
+
+
+def subtract(x: int, y: int) -> str:
+    return f"{x:03}-{y:03}" + column_working([a - b for a, b in zip(digits(x), digits(y), strict=True)])
+
+
+def multiply(x: int, y: int) -> str:
+    return f"{x:03}*{y}" + column_working([digit * y for digit in digits(x)])
+
+
+def divide(x: int, y: int) -> str:
+    return f"{x:03}//{y}" + long_division(x, y)
+
+
+def remainder(x: int, y: int) -> str:
+    return f"{x:03}%{y}" + long_division(x, y)
+
+
+def digit_sum(x: int, _: int) -> str:
+    return f"{x:03} summed" + bracketed(f"{total:02}" for total in accumulate(digits(x)))
+
+
+def reverse(x: int, _: int) -> str:
+    return f"{x:03} reversed"
+
+
+def gap(x: int, y: int) -> str:
+    return f"{x:03} vs {y:03}:" + subtract(max(x, y), min(x, y))
+
+
 class Operation(NamedTuple):
-    wordings: tuple[str, ...]  # of the previous value x, and y
+    wordings: tuple[str, ...]  # templates over x, the previous value, and y
     apply: Callable[[int, int], int]
-    reasoning: Callable[[int, int], str]
+    reasoning: Callable[[int, int], str]  # writes the step's chain of thought
     constants: range | None  # None: y is an earlier value
 
 
 OPERATIONS = (
-    Operation(("{y} more than {x}", "the sum of {x} and {y}"), operator.add, chain_of_thought.add, range(11, 500)),
-    Operation(("{y} less than {x}", "{x} minus {y}"), operator.sub, chain_of_thought.subtract, range(11, 500)),
-    Operation(("{y} times {x}", "the product of {x} and {y}"), operator.mul, chain_of_thought.multiply, range(2, 10)),
-    Operation(("{x} divided by {y}, rounded down",), operator.floordiv, chain_of_thought.divide, range(2, 10)),
-    Operation(("the remainder when {x} is divided by {y}",), operator.mod, chain_of_thought.remainder, range(3, 10)),
-    Operation(
-        ("the sum of the digits of {x}",), lambda x, _: sum(map(int, str(x))), chain_of_thought.digit_sum, range(1)
-    ),
-    Operation(("{x} with its digits reversed",), lambda x, _: int(str(x)[::-1]), chain_of_thought.reverse, range(1)),
-    Operation(("{x} plus {y}", "the sum of {x} and {y}"), operator.add, chain_of_thought.add, None),
-    Operation(("the gap between {x} and {y}",), lambda x, y: abs(x - y), chain_of_thought.gap, None),
+    Operation(("{y} more than {x}", "the sum of {x} and {y}"), operator.add, add, range(11, 500)),
+    Operation(("{y} less than {x}", "{x} minus {y}"), operator.sub, subtract, range(11, 500)),
+    Operation(("{y} times {x}", "the product of {x} and {y}"), operator.mul, multiply, range(2, 10)),
+    Operation(("{x} divided by {y}, rounded down",), operator.floordiv, divide, range(2, 10)),
+    Operation(("the remainder when {x} is divided by {y}",), operator.mod, remainder, range(3, 10)),
+    Operation(("the sum of the digits of {x}",), lambda x, _: sum(map(int, str(x))), digit_sum, range(1)),
+    Operation(("{x} with its digits reversed",), lambda x, _: int(str(x)[::-1]), reverse, range(1)),
+    Operation(("{x} plus {y}", "the sum of {x} and {y}"), operator.add, add, None),
+    Operation(("the gap between {x} and {y}",), lambda x, y: abs(x - y), gap, None),
 )
 WEIGHTS = (3, 3, 6, 2, 1, 1, 1, 2, 2)  # products often overflow and are redrawn
 
@@ -76,12 +139,13 @@ def draw_problem(rng: random.Random) -> Problem:
 
 
 def split_of(prompt: str) -> str:
-    """By the problem's numbers, so that a held-out one is not trained on in other words."""
+    """Return the split by the problem's numbers, so that a held-out one is not trained on in other words."""
     numbers = " ".join(re.findall(r"\d+", prompt))
     return {0: "test", 1: "validation"}.get(hashlib.sha256(numbers.encode()).digest()[0] % 10, "train")
 
 
 def without_request(prompt: str) -> str:
+    """Return the prompt without its closing request for a length of working."""
     prompt = " ".join(prompt.split())
     return next((prompt.removesuffix(request) for request in REQUESTS.values() if prompt.endswith(request)), prompt)
 
@@ -95,7 +159,7 @@ class Arithmetic(Task):
     effort_levels = ((0.0, None), (0.5, None), (0.9, None), (0.99, 2))  # chosen on validation examples
 
     def draw(self, rng: random.Random, split: str) -> Problem:
-        """A training prompt asks for a chain of thought of some length, and two in three for the longest."""
+        """Draw a problem. In training it asks for some length of working, two times in three for the longest."""
         while split_of((problem := draw_problem(rng)).prompt) != split:
             pass
         if split != "train":
@@ -105,12 +169,12 @@ class Arithmetic(Task):
         return Problem(prompt, problem.workings[level], problem.value, problem.workings)
 
     def prepare(self, prompt: str, effort: str = "high") -> str:
-        """A prompt that already ends in a request for a chain of thought keeps it."""
+        """End the prompt with this effort's request for working, unless it already has such a request."""
         prompt = " ".join(prompt.split())
         return prompt if without_request(prompt) != prompt else prompt + REQUESTS[effort]
 
     def check(self, example: Example, answer: str) -> bool:
-        """Whether the last line is `Answer: N`, or just N, for the right N. The reasoning is not judged."""
+        """Return whether the last line is `Answer: N`, or just N, for the right N. The working is not judged."""
         example = require_example(example, Problem)
         found = re.fullmatch(r"(?:Answer:)?\s*([0-9]{1,9})", answer.strip().rpartition("\n")[2].strip())
         return found is not None and int(found[1]) == example.value
@@ -132,12 +196,13 @@ class Arithmetic(Task):
 
 
 def value_of(step: str, values: list[int]) -> int | None:
-    """What a step defines, if it is worded like the examples."""
+    """Return the value that a step defines from the earlier `values`, or None if no example has its wording."""
     at = len(values) - 1
     stated = [int(number) for number in re.findall(r"[0-9]{1,3}", step)[:1]] or [0]
+    earlier = dict(zip(NAMES[:at], values, strict=False))
     for operation in OPERATIONS:
-        constants = {str(y): y for y in stated if y in (operation.constants or ())}
-        for name, y in (constants if operation.constants else dict(zip(NAMES[:at], values, strict=False))).items():
+        operands = {str(y): y for y in stated if y in operation.constants} if operation.constants else earlier
+        for name, y in operands.items():
             if step in (f"Let {NAMES[at + 1]} be {each.format(x=NAMES[at], y=name)}." for each in operation.wordings):
                 return operation.apply(values[at], y)
     return None

@@ -1,11 +1,10 @@
-"""What every task provides: seeded examples, and a checker that judges an answer."""
+"""The `Task` interface: seeded examples in three splits, the registry of tasks, and the scoring of answers."""
 
 import copy
 import hashlib
 import math
 import random
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -29,18 +28,33 @@ Kind = TypeVar("Kind", bound=Example)
 
 
 def require_example(example: Example, kind: type[Kind]) -> Kind:
+    """Return `example`, or raise unless it is of the class that the task draws."""
     if not isinstance(example, kind):
         raise ValueError(f"expected one of this task's examples, not {type(example).__name__}")
     return example
 
 
 def split_by(key: str) -> str:
-    """The split of everything that shares this key: a tenth of the keys for test, and a tenth for validation."""
+    """Return the split for a key, by its hash: a tenth of all keys are "test", and a tenth "validation"."""
     return {0: "test", 1: "validation"}.get(int.from_bytes(hashlib.sha256(key.encode()).digest()[:4]) % 10, "train")
 
 
+def split_of_text(text: str, held_out: float) -> str:
+    """Return a text's split, from a hash of its words that ignores case and spacing. Stored runs rely on this hash.
+
+    The share `held_out` of all texts is divided equally between validation and test.
+    """
+    digest = hashlib.sha256(" ".join(text.casefold().split()).encode()).digest()
+    return split_at(int.from_bytes(digest[:6]) / 2**48, held_out)
+
+
+def split_at(place: float, held_out: float) -> str:
+    """Return the split for a number on [0, 1). The last `held_out` of that range is validation, then test."""
+    return SPLITS[(place >= 1 - held_out) + (place >= 1 - held_out / 2)]
+
+
 class Task:
-    """Subclass it with a `name`, and write `draw`. By default an answer is right if it equals the example's."""
+    """Draws examples and checks answers. Subclass it with a `name`, and write `draw`."""
 
     name: str
     max_new_tokens = 128  # enough for the longest answer
@@ -48,21 +62,21 @@ class Task:
     split_digits = False  # whether each digit should be a token of its own
     writes_working = False  # whether `prepare` asks for a longer chain of thought at a higher effort
     temperature = 0.0  # at which the task is scored: above 0 where answers should vary
-    cells = 0  # of a grid, whose prompt and answer have one character for each
+    cells = 0  # above 0 for a grid, whose prompt and answer have one character for each cell
     finite = False  # whether its examples are a data set, and not an endless stream
-    default_decoder: str | None = None  # of a joint model, if the usual one does not suit it
-    in_order = False  # whether diffusion alone should reveal its answers from the left
-    effort_levels: EffortLevels = ()  # if the usual ones do not suit it
-    closed_language = False  # whether a prompt that `unfamiliar` objects to is refused, and not only warned of
+    default_decoder: str | None = None  # overrides a joint model's default decoder
+    in_order = False  # whether diffusion alone should unmask its answers from left to right
+    effort_levels: EffortLevels = ()  # overrides the decoder's settings at each effort
+    closed_language = False  # whether an `unfamiliar` prompt is an error, and not only a warning
     greeting = ""  # what its model can do, which `dlm chat` says first
 
     @property
     def spacing(self) -> list[str]:
-        """The white space to draw before each cell of a grid."""
+        """Return the white space to display before each cell of a grid."""
         return []
 
     def prepare(self, prompt: str, effort: str = "high") -> str:
-        """The text that a model reads for this prompt. One that it could not read is a `ValueError`."""
+        """Return the text that a model reads for this prompt. Raise `ValueError` if it is malformed."""
         return prompt
 
     def tidy(self, answer: str) -> str:
@@ -70,22 +84,22 @@ class Task:
         return answer
 
     def examples(self, count: int, split: str = "test", seed: int = 0) -> list[Example]:
-        """The first `count` examples of the stream for this split and seed."""
+        """Return the first `count` examples for this split and seed."""
         if count < 0:
             raise ValueError(f"count cannot be negative, but is {count}")
-        return list(islice(self._stream(self._generator(split, seed), split), count))
+        return list(islice(self._stream(self._seeded_rng(split, seed), split), count))
 
     def every_example(self, split: str = "test", seed: int = 0) -> list[Example]:
-        """A finite task's whole split, in an order that the seed decides."""
+        """Return a finite task's whole split, in an order that the seed decides."""
         if not self.finite:
             raise ValueError(f"the {self.name} task has no end of examples; ask for a number of them")
-        return list(self._stream(self._generator(split, seed), split))
+        return list(self._stream(self._seeded_rng(split, seed), split))
 
     def example_prompts(self, count: int, seed: int) -> list[str]:
-        """Prompts to try, which no model was trained on."""
+        """Return prompts to try, which no model was trained on."""
         return [example.prompt for example in self.examples(count, "test", seed)]
 
-    def _generator(self, split: str, seed: int) -> random.Random:
+    def _seeded_rng(self, split: str, seed: int) -> random.Random:
         if split not in SPLITS:
             raise ValueError(f"split must be one of {', '.join(SPLITS)}, not {split!r}")
         return random.Random(f"{self.name} {split} {seed}")
@@ -95,15 +109,15 @@ class Task:
             yield self.draw(rng, split)
 
     def draw(self, rng: random.Random, split: str) -> Example:
-        """One random example. No two splits should share any, and `split_by` helps with that."""
+        """Return one random example. No two splits should share any, and `split_by` helps with that."""
         raise NotImplementedError(f"{type(self).__name__} needs a method draw(rng, split)")
 
     def check(self, example: Example, answer: str) -> bool:
-        """Whether `answer` is right, however it is written."""
+        """Return whether `answer` is right. By default it must equal the example's, less outer white space."""
         return answer.strip() == example.answer.strip()
 
     def unfamiliar(self, prompt: str) -> str | None:
-        """Why `prompt` is outside the language of this task's examples, or None if it is inside."""
+        """Return why `prompt` is outside the language of this task's examples, or None if it is inside."""
         return None
 
 
@@ -111,20 +125,19 @@ TASKS: dict[str, Callable[[], Task]] = {}
 
 
 def register_task(kind: Task | type[Task]) -> None:
-    """From now on, recipes and checkpoints can name it. A later one of yours takes an earlier one's name."""
-    if not isinstance(kind() if isinstance(kind, type) else kind, Task) or not isinstance(
-        getattr(kind, "name", 0), str
-    ):
+    """Let recipes and checkpoints name this task. It replaces an earlier one of yours with the same name."""
+    new = kind() if isinstance(kind, type) else kind
+    if not isinstance(new, Task) or not isinstance(getattr(kind, "name", None), str):
         raise ValueError(f"expected a Task that has a name, not {kind!r}")
-    before = type(TASKS[kind.name]()) if kind.name in TASKS else None
-    own = kind if isinstance(kind, type) else type(kind)
-    if before not in (None, own) and before.__module__.startswith("dlm_helpers."):
-        raise ValueError(f"{kind.name!r} is the name of a shipped task; choose another")
+    if kind.name in TASKS:
+        old = type(task(kind.name))
+        if old is not type(new) and old.__module__.startswith("dlm_helpers."):
+            raise ValueError(f"{kind.name!r} is the name of a shipped task; choose another")
     TASKS[kind.name] = kind if isinstance(kind, type) else partial(copy.copy, kind)
 
 
 def task(name: str) -> Task:
-    """The task of this name: its examples and its checker."""
+    """Return the registered task of this name."""
     if name not in TASKS:
         raise NotRegistered(f"there is no task {name!r}; the tasks are: {', '.join(TASKS)}. dlm.register_task adds one")
     return TASKS[name]()
@@ -135,6 +148,8 @@ Score = bool | float
 
 
 class Case(NamedTuple):
+    """Holds a prompt, and the reference answers that a model's answer is scored against."""
+
     prompt: Any
     references: list[str]
 
@@ -144,7 +159,7 @@ def exact_match(prompt: Any, expected: str, answer: str) -> bool:
 
 
 def as_score(result: Any) -> Score:
-    """Anything but a number counts by its truth, as a regex's match does."""
+    """Turn a check's result into a score. Anything but a number, such as a regex match, counts by its truth."""
     result = result.item() if hasattr(result, "item") else result
     if not is_number(result):
         return bool(result)
@@ -154,38 +169,10 @@ def as_score(result: Any) -> Score:
 
 
 def score_of(check: Check, case: Case, answer: str) -> Score:
-    """Against the reference that suits it best."""
+    """Return the best score that `check` gives `answer` against any of the case's references."""
     try:
         return max(as_score(check(case.prompt, expected, answer)) for expected in case.references)
     except Exception as error:  # it is the user's code
         raise ValueError(
             f"check(prompt, expected, answer) raised {type(error).__name__}: {error}, on the answer {answer[:80]!r}"
         ) from error
-
-
-def any_of(choices: Iterable[object]) -> str:
-    return f"(?:{'|'.join(re.escape(str(choice)) for choice in choices)})"
-
-
-def fill(template: str, **patterns: str) -> str:
-    """The regular expression for a template whose fields match `patterns`."""
-    return re.escape(template).replace(r"\{", "{").replace(r"\}", "}").format(**patterns)
-
-
-def unmatched(piece: re.Pattern[str], text: str) -> str:
-    """What is left of `text` after as many pieces as match, one after the other."""
-    at = 0
-    while (found := piece.match(text, at)) and found.end() > at:
-        at = found.end()
-    return text[at:].strip()
-
-
-def split_of_text(text: str, held_out: float) -> str:
-    """By its words alone, whatever their case and spacing. Stored runs rely on this, so it must never change."""
-    digest = hashlib.sha256(" ".join(text.casefold().split()).encode()).digest()
-    return split_at(int.from_bytes(digest[:6]) / 2**48, held_out)
-
-
-def split_at(place: float, held_out: float) -> str:
-    """The last `held_out` of [0, 1) is half validation and half test."""
-    return SPLITS[(place >= 1 - held_out) + (place >= 1 - held_out / 2)]

@@ -1,4 +1,8 @@
-"""Requests that people wrote, to turn into function calls: SNIPS (Coucke et al., arXiv 1805.10190; CC0)."""
+"""The `calls` and `calls_or_none` tasks: turn a request that a person wrote into a function call, or decline it.
+
+The calls are from SNIPS (Coucke et al., arXiv 1805.10190; CC0). Most requests to decline are from CLINC150 (Larson et
+al., arXiv 1909.02027; CC BY 3.0).
+"""
 
 import json
 import re
@@ -11,6 +15,7 @@ from typing import Any
 
 from ..common.downloads import PublicFile
 from .base import SPLITS, Example, Task, split_of_text
+from .parsing import parse_json
 
 REPOSITORY = "sonos/nlu-benchmark"
 COMMIT = "b86ac7f1577868c42158d0dec77db50956046696"
@@ -56,8 +61,8 @@ OWN_REQUESTS = (  # written for this project, so that showing them needs no down
 )
 
 
-def files_of(intent: str) -> tuple[PublicFile, ...]:
-    """Its training file, and its test file, which SNIPS calls `validate`."""
+def snips_files(intent: str) -> tuple[PublicFile, ...]:
+    """Return an intent's training file, and its test file, which SNIPS calls `validate`."""
     names = (f"train_{intent}_full.json", f"validate_{intent}.json")
     return tuple(
         PublicFile(REPOSITORY, COMMIT, f"2017-06-custom-intent-engines/{intent}/{name}", sha256)
@@ -66,47 +71,41 @@ def files_of(intent: str) -> tuple[PublicFile, ...]:
 
 
 def example_of(intent: str, spans: list[dict[str, str]]) -> Example:
-    """The arguments stand in the order of the request. A slot that is named twice gets a list."""
-    slots: dict[str, list[str]] = {}
-    for span in spans:
-        if "entity" in span:
-            slots.setdefault(span["entity"], []).append(span["text"].strip())
-    arguments = {name: values[0] if len(values) == 1 else values for name, values in slots.items()}
+    """Turn a request's labelled spans into an example. Arguments keep their order, and a repeated slot is a list."""
+    arguments = with_repeats_listed([(span["entity"], span["text"].strip()) for span in spans if "entity" in span])
     request = "".join(span["text"] for span in spans).strip()
     return Example(request, json.dumps({"name": intent, "arguments": arguments}, ensure_ascii=False))
 
 
-def examples_in(file: PublicFile) -> list[Example]:
+def read_snips(file: PublicFile) -> list[Example]:
     ((intent, requests),) = json.loads(file.read().decode(errors="replace")).items()  # one emoji is not UTF-8
     return [example_of(intent, request["data"]) for request in requests]
 
 
-def words_of(example: Example) -> str:
+def normalized_prompt(example: Example) -> str:
     return " ".join(example.prompt.casefold().split())
 
 
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("a key is repeated")
-    return found
+def dict_unless_repeated(pairs: list[tuple[str, Any]]) -> dict[str, Any] | None:
+    """Build a JSON object, or return None if a key is repeated."""
+    found = dict(pairs)
+    return found if len(found) == len(pairs) else None
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def with_repeats_listed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Build a JSON object in which a key that is given several values has a list of them."""
-    values: dict[str, list[Any]] = {}
+    merged: dict[str, Any] = {}
     for key, value in pairs:
-        values.setdefault(key, []).append(value)
-    return {
-        key: own[0]
-        if len(own) == 1
-        else [item for each in own for item in (each if isinstance(each, list) else [each])]
-        for key, own in values.items()
-    }
+        merged[key] = as_list(merged[key]) + as_list(value) if key in merged else value
+    return merged
 
 
 class Calls(Task):
     name = "calls"
-    max_new_tokens = 128
     finite = True
     default_decoder = "speculative"  # on validation requests, diffusion alone is no faster, and less often right
     greeting = (
@@ -116,12 +115,12 @@ class Calls(Task):
 
     @cached_property
     def _splits(self) -> dict[str, list[Example]]:
-        training_files, test_files = zip(*map(files_of, HASHES), strict=True)
+        training_files, test_files = zip(*map(snips_files, HASHES), strict=True)
         splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
-        splits["test"] = [example for file in test_files for example in examples_in(file)]
-        tested = set(map(words_of, splits["test"]))
-        for example in (example for file in training_files for example in examples_in(file)):
-            if words_of(example) not in tested:
+        splits["test"] = [example for file in test_files for example in read_snips(file)]
+        tested = set(map(normalized_prompt, splits["test"]))
+        for example in (example for file in training_files for example in read_snips(file)):
+            if normalized_prompt(example) not in tested:
                 trained = split_of_text(example.prompt, VALIDATION_SHARE) == "train"
                 splits["train" if trained else "validation"].append(example)
         return splits
@@ -147,18 +146,12 @@ class Calls(Task):
 
     def tidy(self, answer: str) -> str:
         """Give a slot that the model names twice a list, as the data does. A JSON parser would drop the first value."""
-        try:
-            merged = json.loads(answer, object_pairs_hook=with_repeats_listed)
-        except ValueError:
-            return answer
-        return answer if merged == json.loads(answer) else json.dumps(merged, ensure_ascii=False)
+        merged = parse_json(answer, with_repeats_listed)
+        return answer if merged == parse_json(answer) else json.dumps(merged, ensure_ascii=False)
 
     def check(self, example: Example, answer: str) -> bool:
-        """The same call, whatever the spacing and the order of the keys."""
-        try:
-            return bool(json.loads(answer, object_pairs_hook=without_repeats) == json.loads(example.answer))
-        except ValueError:
-            return False
+        """Return whether `answer` is the same call, whatever the spacing and the order of the keys."""
+        return bool(parse_json(answer, dict_unless_repeated) == json.loads(example.answer))
 
 
 CLINC = PublicFile(
@@ -175,7 +168,7 @@ SERVED_INTENTS = set(  # CLINC150's intents that one of SNIPS's serves, or nearl
 SERVED_OUT_OF_SCOPE = {23, 113, 190, 380, 430, 431, 432, 512, 517}  # rows of "oos_test" that one serves; model-labelled
 QUESTION = re.compile(r"(wh|how|is |are |can |could |do |does |did |will |would |should )")
 TRAINING_SHARE = 0.35  # of CLINC150's training requests, so that they do not outnumber SNIPS's
-OWN_DRAWS = {"none": 1400, "BookRestaurant": 160, "GetWeather": 80}
+NEAR_MISS_DRAWS = {"none": 1400, "BookRestaurant": 160, "GetWeather": 80}  # by intent; repeats are then dropped
 
 
 def unserved(part: str) -> list[str]:
@@ -185,7 +178,7 @@ def unserved(part: str) -> list[str]:
     return [text for index, (text, intent) in enumerate(rows) if intent not in SERVED_INTENTS and index not in served]
 
 
-def restyled(request: str, rng: Random) -> str:
+def with_random_style(request: str, rng: Random) -> str:
     """Add capitals and punctuation at random. CLINC150 has neither, and a model would learn to decline by that."""
     if rng.random() < 0.6:
         request = re.sub(r"\bi\b", "I", request[0].upper() + request[1:])
@@ -208,9 +201,9 @@ def near_misses(rng: Random) -> list[Example]:
             for index, part in enumerate(parts)
         ]
         example = example_of(intent, spans)
-        return Example(restyled(example.prompt, rng), DECLINED) if intent == "none" else example
+        return Example(with_random_style(example.prompt, rng), DECLINED) if intent == "none" else example
 
-    return list(dict.fromkeys(draw(intent) for intent, count in OWN_DRAWS.items() for _ in range(count)))
+    return list(dict.fromkeys(draw(intent) for intent, count in NEAR_MISS_DRAWS.items() for _ in range(count)))
 
 
 class CallsOrNone(Calls):
@@ -222,7 +215,7 @@ class CallsOrNone(Calls):
         rng = Random(0)
         training = [text for text in unserved("train") if rng.random() < TRAINING_SHARE] + unserved("oos_train")
         declined = {
-            "train": [restyled(text, rng) for text in training],
+            "train": [with_random_style(text, rng) for text in training],
             "validation": unserved("val")[::30] + unserved("oos_val"),
             "test": unserved("oos_test"),
         }

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from .base import Example, Task, any_of, fill, require_example, split_by
+from .base import Example, Task, require_example, split_by
 from .operations import OPERATIONS, Operation
+from .parsing import any_of, template_pattern
 from .sandbox import run_function
 
 Step = tuple[Operation, int | str | None]
@@ -55,13 +56,13 @@ def evaluate(steps: Sequence[Step], value: Any) -> Any:
 
 
 def split_of(steps: Sequence[Step]) -> str:
-    """By the set of operations, so that no order of a test combination, with any constants, is ever trained on."""
+    """Return the split by the set of operations, so that training never has a test set, in any order."""
     return split_by(" ".join(sorted(operation.name for operation, _ in steps)))
 
 
 @cache
 def inputs(kind: str) -> list[Any]:
-    """What a function is run on: short, empty and long inputs. The longest holds every number near a constant."""
+    """Return the inputs that a function is tested on. The longest list has every number that is near a constant."""
     rng = random.Random(kind)
     sizes = (30, 40, 25, 0, 1, 3, 8, 12, 20, 60)
     if kind == "numbers":
@@ -72,8 +73,8 @@ def inputs(kind: str) -> list[Any]:
     return lists if kind == "words" else [f"  {' '.join(chosen)} " for chosen in lists]
 
 
-def is_telling(steps: Sequence[Step], kind: str) -> bool:
-    """False for a chain that gives nothing, or the same for any input: a wrong program could pass for it."""
+def depends_on_input(steps: Sequence[Step], kind: str) -> bool:
+    """Return whether a chain's outputs are non-empty and vary. If not, a wrong program could pass for it."""
     outputs = [evaluate(steps, value) for value in inputs(kind)[:3]]
     return all(outputs) and outputs.count(outputs[0]) < len(outputs)
 
@@ -84,7 +85,7 @@ def operations_on(kind: str) -> list[Operation]:
 
 
 def draw_steps(rng: random.Random, kind: str, count: int) -> tuple[Step, ...]:
-    """A chain of `count` different operations, each of which takes what the one before it gives."""
+    """Draw a chain of `count` different operations, each of which takes what the one before it gives."""
     steps: list[Step] = []
     current = kind
     while len(steps) < count:
@@ -114,19 +115,18 @@ def write_code(name: str, parameter: str, steps: Sequence[Step]) -> str:
 
 
 @cache
-def grammar() -> tuple[list[tuple[str, re.Pattern[str]]], list[tuple[Operation, re.Pattern[str]]]]:
-    """Patterns for the opening of each kind of input, and for each operation with the link before it."""
+def opening_pattern(kind: str) -> re.Pattern[str]:
+    """Return the pattern of a prompt's first sentence, for one kind of input."""
     name = f"{any_of(VERBS)}(?:_{any_of(NOUNS)})?"
-    openings = []
-    for kind, spellings in KINDS.items():
-        forms = (fill(form, name=name, parameter=any_of(PARAMETERS[kind]), kind=any_of(spellings)) for form in OPENINGS)
-        openings.append((kind, re.compile(f"(?:{'|'.join(forms)})(?={any_of(FIRST_LINKS)})")))
-    steps = []
-    for operation in OPERATIONS:
-        forms = (fill(form, c=any_of(operation.constants)) for form in operation.wordings.split("|"))
-        pattern = f"{any_of(FIRST_LINKS + LAST_LINKS)}(?:{'|'.join(forms)})(?=[,;.]| and |$)"
-        steps.append((operation, re.compile(pattern)))
-    return openings, steps
+    opening = template_pattern(OPENINGS, name=name, parameter=any_of(PARAMETERS[kind]), kind=any_of(KINDS[kind]))
+    return re.compile(f"{opening}(?={any_of(FIRST_LINKS)})")
+
+
+@cache
+def step_pattern(operation: Operation) -> re.Pattern[str]:
+    """Return the pattern of an operation's wordings, with the link before it."""
+    wording = template_pattern(operation.wordings.split("|"), c=any_of(operation.constants))
+    return re.compile(f"{any_of(FIRST_LINKS + LAST_LINKS)}{wording}(?=[,;.]| and |$)")
 
 
 class Programs(Task):
@@ -136,8 +136,9 @@ class Programs(Task):
 
     def draw(self, rng: random.Random, split: str) -> ProgramExample:
         kind = rng.choices(list(KINDS), weights=(5, 3, 2))[0]
-        steps = draw_steps(rng, kind, count := rng.randint(FEWEST_STEPS, MOST_STEPS))
-        while split_of(steps) != split or not is_telling(steps, kind):
+        count = rng.randint(FEWEST_STEPS, MOST_STEPS)
+        steps = draw_steps(rng, kind, count)
+        while split_of(steps) != split or not depends_on_input(steps, kind):
             steps = draw_steps(rng, kind, count)
         name = rng.choice(VERBS) + (f"_{rng.choice(NOUNS)}" if rng.random() < 0.7 else "")
         parameter = rng.choice(PARAMETERS[kind])
@@ -146,35 +147,29 @@ class Programs(Task):
         return ProgramExample(prompt, answer, name, parameter, kind, steps)
 
     def check(self, example: Example, answer: str) -> bool:
-        """Whether `answer` defines the function and parameter asked for, and gives the right value on every input."""
+        """Return whether `answer` defines the function and parameter asked for, and is right on every input."""
         example = require_example(example, ProgramExample)
         values = inputs(example.kind)
         outcome = run_function(answer, example.name, [{example.parameter: value} for value in values])
         return outcome.reprs == [repr(evaluate(example.steps, value)) for value in values]
 
     def unfamiliar(self, prompt: str) -> str | None:
-        openings, steps = grammar()
-        opened = [(kind, match.end()) for kind, pattern in openings if (match := pattern.match(prompt))]
+        opened = [(kind, match.end()) for kind in KINDS if (match := opening_pattern(kind).match(prompt))]
         if not opened:
             return "its opening has a wording, a function name or a parameter name that no example has"
-        (kind, position) = opened[0]
+        kind, position = opened[0]
         count = 0
         while prompt[position:] != ".":
-            found = [
-                (match.end(), operation) for operation, pattern in steps if (match := pattern.match(prompt, position))
-            ]
+            found = [(match.end(), op) for op in OPERATIONS if (match := step_pattern(op).match(prompt, position))]
+            if not found and (rest := prompt[position:].lstrip(",;. ")):
+                return f"no example has the wording or constant in {rest[:60]!r}"
             if not found:
-                rest = prompt[position:].lstrip(",;. ")
-                return (
-                    f"no example has the wording or constant in {rest[:60]!r}"
-                    if rest
-                    else "it must end in one full stop"
-                )
+                return "it must end in one full stop"
             end, operation = max(found, key=lambda pair: pair[0])
             if kind == "number" or operation not in operations_on(kind):
                 return f"no example applies {prompt[position:end].lstrip(',;. ')!r} to this kind of value ({kind})"
             position = end
-            count = count + 1
+            count += 1
             kind = kind if operation.gives == "list" else operation.gives
         if not FEWEST_STEPS <= count <= MOST_STEPS:
             return f"it has {count} steps, and the examples have {FEWEST_STEPS} to {MOST_STEPS}"

@@ -1,4 +1,4 @@
-"""A shop's return policy: the facts of a case, the decision that follows from them, and how both are put in words."""
+"""The `support` task's return policies: a case's facts, the decision that follows, its wordings and its checker."""
 
 import json
 import random
@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
+
+from .parsing import parse_json
 
 DECISIONS = ("accept", "refuse", "ask")
 LIMITS = (7, 10, 14, 15, 20, 21, 25, 28, 30, 35, 40, 45, 50, 60, 75, 90)
@@ -26,7 +28,7 @@ class Case:
 
     @property
     def reason(self) -> str:
-        """The first rule that applies. The agent asks only for a fact that could change the decision."""
+        """Return the first rule that applies. The agent asks only for a fact that could change the decision."""
         rules = (
             ("faulty", self.takes_faulty and self.condition == "faulty"),
             ("final_sale", self.sale_is_final and self.condition == "sale"),
@@ -42,7 +44,7 @@ class Case:
         return REPLIES[self.reason][0]
 
 
-REPLIES = {
+REPLIES = {  # reason -> (decision, the agent's reply)
     "in_time": ("accept", "It has been {days} days and our limit is {limit} days, so I can take the {item} back."),
     "faulty": ("accept", "We always take faulty items, so I can take the {item} back."),
     "late": ("refuse", "It has been {days} days and our limit is {limit} days, so I cannot take the {item} back."),
@@ -93,7 +95,7 @@ CORRECTION = "Sorry, I was wrong."
 
 
 def draw_days(rng: random.Random, limit: int) -> int:
-    """Half are within five days of the limit."""
+    """Draw the days since the purchase, half of the time within five days of the limit."""
     return rng.randint(limit - 5, limit + 5) if rng.random() < 0.5 else rng.choice(DAYS)
 
 
@@ -109,7 +111,7 @@ def draw_fact(rng: random.Random, name: str, limit: int) -> Any:
 
 
 def draw_pair(rng: random.Random, allowed: Callable[[Case], bool]) -> tuple[Case, Case]:
-    """Two cases that differ in one fact and get different decisions. Each pair of decisions is equally likely."""
+    """Draw two cases that differ in one fact and in their decisions. Each pair of decisions is equally likely."""
     wanted = set(rng.sample(DECISIONS, 2))
     names = [*POLICY, *FACTS]
     while True:
@@ -123,7 +125,7 @@ def draw_pair(rng: random.Random, allowed: Callable[[Case], bool]) -> tuple[Case
 
 
 def state(case: Case, name: str, style: int) -> str:
-    """The sentence that states one rule or fact, or nothing if it goes unsaid."""
+    """Return the sentence that states one rule or fact, or "" if it goes unsaid. `style` picks the wording."""
     value = getattr(case, name)
     wordings = (POLICY | FACTS)[name]
     if value is None:
@@ -132,18 +134,24 @@ def state(case: Case, name: str, style: int) -> str:
     return str(options[style % len(options)].format(**vars(case)))
 
 
+def all_wordings(name: str) -> list[str]:
+    """Return every template that states one rule or fact. An empty one means that it may go unsaid."""
+    wordings = (POLICY | FACTS)[name]
+    return [each for group in wordings.values() for each in group] if isinstance(wordings, dict) else list(wordings)
+
+
 def reply(case: Case) -> str:
     return REPLIES[case.reason][1].format(**vars(case))
 
 
 def record(case: Case) -> str:
-    """The decision as JSON."""
+    """Return the decision and its grounds as JSON."""
     fields = {"item": case.item, "days": case.days, "limit": case.limit, "reason": case.reason}
     return json.dumps(fields | {"decision": case.decision})
 
 
 def decision_of(text: str) -> str | None:
-    """What a reply in plain English decides. One that says two things, or neither, decides nothing."""
+    """Return the decision that a reply in plain English states, or None unless it states exactly one."""
     verb = r"(?:take|accept|approve|refund|process)\b"
     signs = {
         "accept": rf"\b(?:I|we) (?:can|will) {verb}",
@@ -155,7 +163,7 @@ def decision_of(text: str) -> str | None:
 
 
 def is_truthful(case: Case, text: str) -> bool:
-    """Whether each number, item and rule that a reply mentions holds for this case."""
+    """Return whether each number, item and rule that a reply mentions holds for this case."""
     mentions = {
         r"([0-9]+)": {str(case.days), str(case.limit)},
         r"been ([0-9]+)": {str(case.days)},
@@ -174,7 +182,7 @@ def is_truthful(case: Case, text: str) -> bool:
 
 
 def is_right(case: Case, text: str) -> bool:
-    """The right decision, a question about a fact that is really needed, and nothing false."""
+    """Return whether a reply has the right decision, says nothing false, and asks only for a fact that is needed."""
     needed = {
         r"\bwhen\b|how (?:long|many days)": case.days is None,
         "receipt": case.needs_receipt and case.receipt is None,
@@ -186,7 +194,5 @@ def is_right(case: Case, text: str) -> bool:
 
 
 def is_right_record(case: Case, text: str) -> bool:
-    try:
-        return bool(json.loads(text) == json.loads(record(case)))
-    except (ValueError, RecursionError):
-        return False
+    """Return whether `text` is JSON with the same value as `record(case)`."""
+    return bool(parse_json(text) == json.loads(record(case)))

@@ -19,37 +19,23 @@ BUILTINS = """abs all any bool dict divmod enumerate filter float int len list m
 METHODS = """add append capitalize copy count endswith extend find fromkeys get index insert isalpha isdigit items join
     keys lower lstrip pop remove replace reverse rstrip sort split startswith strip swapcase title upper
     values""".split()
-SYNTAX = (
-    *(ast.Module, ast.FunctionDef, ast.Lambda, ast.arguments, ast.arg, ast.Return, ast.Call, ast.keyword),
-    *(
-        ast.Assign,
-        ast.AugAssign,
-        ast.AnnAssign,
-        ast.Expr,
-        ast.If,
-        ast.For,
-        ast.While,
-        ast.Break,
-        ast.Continue,
-        ast.Pass,
-    ),
-    *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Starred, ast.JoinedStr, ast.FormattedValue),
-    *(ast.List, ast.Tuple, ast.Set, ast.Dict, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
-    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.comprehension),
-    *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop, ast.expr_context),
-)
+NODES = """Module FunctionDef Lambda arguments arg Return Call keyword Assign AugAssign AnnAssign Expr If For While
+    Break Continue Pass Name Constant Attribute Subscript Slice Starred JoinedStr FormattedValue List Tuple Set Dict
+    ListComp SetComp DictComp GeneratorExp BinOp UnaryOp BoolOp Compare IfExp comprehension operator unaryop boolop
+    cmpop expr_context""".split()
+SYNTAX = tuple(getattr(ast, name) for name in NODES)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The `repr` of each call's value, or the reason why there are none."""
+    """Holds the `repr` of each call's value, or the reason why there are none."""
 
     reprs: list[str] | None = None
     error: str | None = None
 
 
 def refusal(source: str) -> str | None:
-    """Why `source` may not run, or None if it may."""
+    """Return why `source` may not run, or None if it may."""
     if len(source) > LONGEST_SOURCE:
         return f"longer than {LONGEST_SOURCE} characters"
     try:

@@ -2,9 +2,10 @@
 
 import random
 import re
-from collections.abc import Iterable
 from functools import cache
 from itertools import product
+
+from .parsing import any_of
 
 NAMES = "Mia Leo Ava Sam Zoe Ben Ivy Max Nora Omar Lily Theo Ruby Finn Tara Hugo".split()
 SETTINGS = {  # things to find, and places to be
@@ -26,7 +27,7 @@ WORDS = {
     "AT": "near behind beside beyond",
     "LINK": "and but while because until",
 }
-# A sentence takes one phrase from each part, in order. Words in capitals stand for a choice.
+# A sentence takes one phrase from each part, in order. A word in capitals is a slot to fill.
 OPENINGS = ("", "WHEN", "that TIME", "after a while")
 CLAUSE = (
     ("NAME", "NAME and OTHER"),
@@ -36,40 +37,38 @@ CLAUSE = (
 
 
 @cache
-def shapes(length: int) -> list[list[str]]:
-    """Every row of words and choices that makes a sentence of this length, with one clause if that can reach it."""
+def templates(length: int) -> list[list[str]]:
+    """Return every list of words and slots that has this length: one clause up to 9 words, and two above that."""
     clauses = [" ".join(parts) for parts in product(*CLAUSE)]
-    bodies = (
-        clauses if length <= 9 else [f"{a} LINK {b.replace('NAME', 'SECOND')}" for a, b in product(clauses, clauses)]
-    )
+    bodies = clauses
+    if length > 9:
+        bodies = [f"{a} LINK {b.replace('NAME', 'SECOND')}" for a, b in product(clauses, clauses)]
     bodies = [body.replace("SECOND and OTHER", "both of them") for body in bodies]
     return [shape for parts in product(OPENINGS, bodies) if len(shape := " ".join(parts).split()) == length]
 
 
 @cache
-def choices(name: str, other: str, setting: str) -> dict[str, list[str]]:
+def slot_words(name: str, other: str, setting: str) -> dict[str, list[str]]:
     things, places = SETTINGS[setting]
     own = {"NAME": name, "OTHER": other, "SECOND": other, "THING": things, "PLACE": places}
     return {slot: words.split() for slot, words in (WORDS | own).items()}
 
 
 def write_sentence(rng: random.Random, length: int, name: str, other: str, setting: str) -> str:
-    words = choices(name, other, setting)
-    text = " ".join(rng.choice(words[slot]) if slot in words else slot for slot in rng.choice(shapes(length)))
+    words = slot_words(name, other, setting)
+    text = " ".join(rng.choice(words[slot]) if slot in words else slot for slot in rng.choice(templates(length)))
     return f"{text[0].upper()}{text[1:]}."
 
 
 @cache
 def sentence_pattern() -> re.Pattern[str]:
-    def either(options: Iterable[str]) -> str:
-        return f"(?:{'|'.join(options)})"
-
     things, places = (" ".join(column) for column in zip(*SETTINGS.values(), strict=True))
     people = " ".join(NAMES)
     words = WORDS | {"NAME": people, "OTHER": people, "THING": things, "PLACE": places}
 
     def part(phrases: tuple[str, ...]) -> str:
-        return either("".join(" " + either(words.get(slot, slot).split()) for slot in each.split()) for each in phrases)
+        patterns = ("".join(" " + any_of(words.get(slot, slot).split()) for slot in each.split()) for each in phrases)
+        return f"(?:{'|'.join(patterns)})"
 
     action = "".join(map(part, CLAUSE[1:]))
     second = part(("LINK",)) + part(("NAME", "both of them")) + action
@@ -77,5 +76,5 @@ def sentence_pattern() -> re.Pattern[str]:
 
 
 def is_grammatical(sentence: str) -> bool:
-    """Whether this grammar allows the sentence, which comes without its full stop."""
+    """Return whether this grammar allows `sentence`, which is given without its full stop."""
     return sentence_pattern().fullmatch(f" {sentence.strip()}") is not None

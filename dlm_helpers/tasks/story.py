@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from .base import Example, Task, require_example, split_by
+from .parsing import template_pattern
 from .sentences import NAMES, SETTINGS, write_sentence
 
 SHORTEST = 2
@@ -28,11 +29,12 @@ class StoryExample(Example):
 
 
 def sentences_of(text: str) -> list[str]:
-    """Without their closing marks. Text after the last mark counts as a sentence."""
+    """Return the sentences of `text`, without their closing marks. Text after the last mark counts as one."""
     return [sentence.strip() for sentence in re.split(r"[.!?]+", text) if re.search(r"\w", sentence)]
 
 
 def sentence_lengths(text: str) -> list[int]:
+    """Return the number of words in each sentence of `text`."""
     return [sum(any(map(str.isalnum, word)) for word in sentence.split()) for sentence in sentences_of(text)]
 
 
@@ -42,23 +44,23 @@ class Story(Task):
     max_new_tokens = 256
     sample_size = 2000
     temperature = 0.7
-    in_order = True  # surest first, the full stops come early, and the words then fail to fit them
+    in_order = True  # confidence-based unmasking places the full stops first, and then gets the word counts wrong
 
     def example(self, shortest: int, longest: int, split: str = "test", seed: int = 0) -> StoryExample:
-        """An example with a range of your choice, such as one of `UNSEEN_RANGES`."""
+        """Return an example with a range of lengths of your choice, such as one of `UNSEEN_RANGES`."""
         if not SHORTEST <= shortest <= longest <= 26:
             raise ValueError(f"the grammar has sentences of {SHORTEST} to 26 words, not {shortest} to {longest}")
-        return self._write(self._generator(split, seed), split, shortest, longest)
+        return self._write(self._seeded_rng(split, seed), split, shortest, longest)
 
     def draw(self, rng: random.Random, split: str) -> StoryExample:
         shortest, longest = (SHORTEST, LONGEST) if rng.random() < WHOLE_RANGE_SHARE else rng.choice(SEEN_RANGES)
         return self._write(rng, split, shortest, longest)
 
     def _write(self, rng: random.Random, split: str, shortest: int, longest: int) -> StoryExample:
-        """Held-out stories are about pairs of people who never meet in training."""
+        """Write a story. A held-out one is about two people who never meet in training."""
         while split_by(" ".join(sorted(people := rng.sample(NAMES, 2)))) != split:
             pass
-        (first, second) = people
+        first, second = people
         setting = rng.choice(list(SETTINGS))
         sentences = [
             write_sentence(rng, length, people[at % 2], people[1 - at % 2], setting)
@@ -70,21 +72,21 @@ class Story(Task):
         return StoryExample(prompt, " ".join(sentences), (first, second), shortest, longest)
 
     def check(self, example: Example, answer: str) -> bool:
-        """Whether every length is right, the last sentence ends, and the cast is the prompt's. Sense is not judged."""
+        """Return whether each length is right, the last sentence ends, and just the prompt's people are named."""
         example = require_example(example, StoryExample)
         cast = set(re.findall(r"\w+", answer)) & set(NAMES)
         right_lengths = sentence_lengths(answer) == list(range(example.shortest, example.longest + 1))
         return right_lengths and cast == set(example.characters) and answer.rstrip().endswith((".", "!", "?"))
 
     def unfamiliar(self, prompt: str) -> str | None:
-        for wording in WORDINGS:
-            pattern = re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>\\w{1,20})", re.escape(wording))
-            if found := re.fullmatch(pattern, prompt):
-                if not {found["first"], found["second"]} <= set(NAMES) or found["first"] == found["second"]:
-                    return f"it must name two of {', '.join(NAMES)}"
-                if found["setting"] not in SETTINGS:
-                    return f"its setting must be one of {', '.join(SETTINGS)}"
-                if (found["shortest"], found["longest"]) not in [(str(a), str(b)) for a, b in RANGES]:
-                    return f"the examples have {FEWEST_SENTENCES} or more sentences of {SHORTEST} to {LONGEST} words"
-                return None
-        return f"it is not worded like {WORDINGS[0]!r}"
+        fields = {name: rf"(?P<{name}>\w{{1,20}})" for name in ("first", "second", "setting", "shortest", "longest")}
+        matches = (re.fullmatch(template_pattern([wording], **fields), prompt) for wording in WORDINGS)
+        if not (found := next(filter(None, matches), None)):
+            return f"it is not worded like {WORDINGS[0]!r}"
+        if not {found["first"], found["second"]} <= set(NAMES) or found["first"] == found["second"]:
+            return f"it must name two of {', '.join(NAMES)}"
+        if found["setting"] not in SETTINGS:
+            return f"its setting must be one of {', '.join(SETTINGS)}"
+        if (found["shortest"], found["longest"]) not in [(str(a), str(b)) for a, b in RANGES]:
+            return f"the examples have {FEWEST_SENTENCES} or more sentences of {SHORTEST} to {LONGEST} words"
+        return None

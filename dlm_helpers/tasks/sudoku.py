@@ -14,19 +14,19 @@ TRAINING_PUZZLES = 2048
 
 @cache
 def units_of_cells(box: Box) -> list[tuple[int, int, int]]:
-    """Each cell's row, column and box, numbered in one sequence."""
+    """Return each cell's row, column and box. For a side of n, they are numbered from 0, n and 2n."""
     rows, columns = box
     n = rows * columns
     return [(r, n + c, 2 * n + r // rows * rows + c // columns) for r, c in product(range(n), repeat=2)]
 
 
 def solve(grid: list[int], box: Box, rng: random.Random, banned: tuple[int, int] = (-1, 0)) -> list[int] | None:
-    """A random solution by backtracking, in which the `banned` (cell, digit) does not occur. 0 is a blank."""
+    """Return a random solution without the `banned` (cell, digit), by backtracking, or None. 0 is a blank."""
     n = box[0] * box[1]
     units = units_of_cells(box)
     grid = grid.copy()
-    used = [0] * 3 * n
-    digits = 2 ** (n + 1) - 2  # a bit for each digit
+    used = [0] * 3 * n  # for each row, column and box, a bit for each digit that it holds
+    digits = 2 ** (n + 1) - 2  # the bits of 1 to n
     for digit, cell_units in zip(grid, units, strict=True):
         for unit in cell_units if digit else ():
             if used[unit] >> digit & 1:
@@ -36,7 +36,7 @@ def solve(grid: list[int], box: Box, rng: random.Random, banned: tuple[int, int]
     def search(blanks: list[int]) -> bool:
         if not blanks:
             return True
-        fewest = n + 1
+        fewest = n + 1  # branch on the blank with the fewest options
         for blank in blanks:
             r, c, b = units[blank]
             free = digits & ~(used[r] | used[c] | used[b] | (blank == banned[0]) << banned[1])
@@ -49,13 +49,14 @@ def solve(grid: list[int], box: Box, rng: random.Random, banned: tuple[int, int]
         rest = [blank for blank in blanks if blank != cell]
         choices = [digit for digit in range(1, n + 1) if options >> digit & 1]
         rng.shuffle(choices)
-        for grid[cell] in choices:
+        for digit in choices:
+            grid[cell] = digit
             for unit in units[cell]:
-                used[unit] ^= 1 << grid[cell]
+                used[unit] ^= 1 << digit
             if search(rest):
                 return True
             for unit in units[cell]:
-                used[unit] ^= 1 << grid[cell]
+                used[unit] ^= 1 << digit
         return False
 
     blanks = sorted((cell for cell, digit in enumerate(grid) if not digit), key=lambda cell: cell != banned[0])
@@ -82,8 +83,8 @@ def training_puzzle(box: Box, clues: tuple[int, int], index: int) -> Example:
     return new_puzzle(box, rng.randint(*clues), rng)
 
 
-def disguise(example: Example, box: Box, rng: random.Random) -> Example:
-    """The same puzzle with its digits renamed, and its rows and columns shuffled in a way that keeps the boxes."""
+def random_symmetry(example: Example, box: Box, rng: random.Random) -> Example:
+    """Return the puzzle with its digits renamed, and its rows and columns shuffled so that the boxes are kept."""
     n = box[0] * box[1]
 
     def shuffled(count: int) -> list[int]:
@@ -96,6 +97,11 @@ def disguise(example: Example, box: Box, rng: random.Random) -> Example:
     return Example(*("".join(move(text)).translate(rename) for text in (example.prompt, example.answer)))
 
 
+def bare_grid(text: str) -> str:
+    """Return a grid's cells alone, without white space or drawn lines, and with `.` for each blank."""
+    return re.sub(r"[\s+|=\-\u2500-\u257f]", "", text).replace("0", ".")
+
+
 class Sudoku(Task):
     name = "sudoku"
     box = (3, 3)
@@ -106,9 +112,11 @@ class Sudoku(Task):
     effort_levels: EffortLevels = ((0.0, 2), (0.7, 2), (0.9, 4), (0.99, 8))  # chosen on validation examples
 
     def draw(self, rng: random.Random, split: str) -> Example:
-        """Making a puzzle is slow, so training disguises a fixed stock. Held-out puzzles are each made from nothing."""
+        """Draw a new puzzle, or for training a symmetry of one from a fixed stock, since making one is slow."""
         if split == "train":
-            return disguise(training_puzzle(self.box, self.clues, rng.randrange(TRAINING_PUZZLES)), self.box, rng)
+            return random_symmetry(
+                training_puzzle(self.box, self.clues, rng.randrange(TRAINING_PUZZLES)), self.box, rng
+            )
         return new_puzzle(self.box, rng.randint(*self.clues), rng)
 
     @property
@@ -120,8 +128,8 @@ class Sudoku(Task):
         ]
 
     def prepare(self, prompt: str, effort: str = "high") -> str:
-        """White space and the lines of a drawn grid are ignored."""
-        grid = re.sub(r"[\s+|=\-\u2500-\u257f]", "", prompt).replace("0", ".")
+        """Return the grid as one character for each cell. White space and drawn lines are ignored."""
+        grid = bare_grid(prompt)
         side = self.box[0] * self.box[1]
         if odd := set(grid) - set(".123456789"[: side + 1]):
             raise ValueError(f"a grid holds the digits 1 to {side}, and . or 0 for a blank, but this has {min(odd)!r}")
@@ -130,7 +138,7 @@ class Sudoku(Task):
         return grid
 
     def clash(self, grid: str) -> str | None:
-        """The first digit that occurs twice in a row, column or box."""
+        """Describe the first digit that occurs twice in a row, column or box, or return None."""
         seen = set()
         side = self.box[0] * self.box[1]
         for digit, units in zip(grid, units_of_cells(self.box), strict=True):
@@ -141,14 +149,12 @@ class Sudoku(Task):
         return None
 
     def check(self, example: Example, answer: str) -> bool:
-        """Whether `answer` is a full grid that keeps the clues and breaks no rule."""
+        """Return whether `answer` is a full grid that keeps the clues and breaks no rule."""
         clues = self.prepare(example.prompt)
-        try:
-            grid = self.prepare(answer)
-        except ValueError:
+        grid = bare_grid(answer)
+        if not re.fullmatch(f"[1-{self.box[0] * self.box[1]}]{{{self.cells}}}", grid):
             return False
-        kept = all(clue in (".", digit) for clue, digit in zip(clues, grid, strict=True))
-        return kept and "." not in grid and self.clash(grid) is None
+        return all(clue in (".", digit) for clue, digit in zip(clues, grid, strict=True)) and self.clash(grid) is None
 
     def unfamiliar(self, prompt: str) -> str | None:
         grid = self.prepare(prompt)

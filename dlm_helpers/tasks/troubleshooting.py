@@ -1,4 +1,4 @@
-"""Numbered troubleshooting steps in plain words: the stock that answers draw on, and the checks on any such list."""
+"""The `support` task's troubleshooting steps: the stock that answers draw on, and the checks on any such list."""
 
 import re
 
@@ -34,13 +34,13 @@ def write_steps(device: str, problem: str, count: int) -> str:
 
 
 def syllables(word: str) -> int:
-    """An estimate from the spelling: runs of vowels, less a silent ending."""
+    """Estimate a word's syllables from its spelling: the runs of vowels, less a silent ending."""
     word = re.sub(r"(?<=[^aeioul])e$|(?<=[aeiou]l)e$|(?<=[^aeioutd])ed$|(?<=[^aeioucgsxzh])es$", "", word.lower())
     return max(1, len(re.findall(r"[aeiouy]+", word)))
 
 
 def reading_grade(text: str) -> float:
-    """The Flesch-Kincaid grade level. A line break ends a sentence too."""
+    """Return the Flesch-Kincaid grade level of `text`. A line break ends a sentence too."""
     words = re.findall(r"[^\W\d_]+(?:['-][^\W\d_]+)*", text)
     if not words:
         raise ValueError("text with no words has no reading grade")
@@ -49,7 +49,7 @@ def reading_grade(text: str) -> float:
 
 
 def fault_in_steps(text: str, count: int) -> str | None:
-    """What is wrong with a list of `count` steps, or None."""
+    """Return what is wrong with `text` as a list of `count` numbered steps in plain words, or None."""
     lines = [re.fullmatch(r"([0-9]+)[.)] +(.*[^\W\d_].*)", line.strip()) for line in text.splitlines() if line.strip()]
     steps = [line[2] for line in lines if line]
     if [line and line[1] for line in lines] != [str(number + 1) for number in range(len(lines))]:

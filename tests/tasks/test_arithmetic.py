@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlm_helpers as dlm
-from dlm_helpers.tasks import chain_of_thought as working
+from dlm_helpers.tasks import arithmetic as working
 
 TASK = dlm.task("arithmetic")
 AS_PYTHON = {

@@ -12,7 +12,7 @@ import dlm_helpers as dlm
 from dlm_helpers.common import downloads
 from dlm_helpers.common.downloads import PublicFile
 from dlm_helpers.tasks import Example
-from dlm_helpers.tasks.calls import OWN_REQUESTS, example_of, words_of
+from dlm_helpers.tasks.calls import OWN_REQUESTS, example_of, normalized_prompt
 
 FILE = PublicFile("owner/set", "abc1234", "folder/a.json", hashlib.sha256(b"content").hexdigest())
 
@@ -93,7 +93,7 @@ def test_no_request_is_in_two_splits():
     calls = public_task("calls")
     train, validation, test = splits = [calls.every_example(split) for split in ("train", "validation", "test")]
     assert (len(train) + len(validation), len(test)) == (14_484 - 700 - 11, 700)
-    words = [set(map(words_of, split)) for split in [*splits, [Example(own, "") for own in OWN_REQUESTS]]]
+    words = [set(map(normalized_prompt, split)) for split in [*splits, [Example(own, "") for own in OWN_REQUESTS]]]
     assert sum(map(len, words)) == len(set.union(*words))
     assert calls.examples(5, seed=1) == calls.every_example(seed=1)[:5] != test[:5]
     with pytest.raises(ValueError, match="has 700 examples"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..base import Example, Task, require_example, split_by
 from .blocks import check_blocks
 from .desktop import check_desktop
-from .families import FAMILIES, Options, describe, read_description, write_page
+from .families import FAMILIES, Options, UnknownDescription, describe, read_description, write_page
 from .galaxy import check_galaxy
 from .page import PageFault
 
@@ -22,7 +22,7 @@ class PageExample(Example):
 
 
 def split_of(family: str, options: Options) -> str:
-    """By the options that change the code, so that no test page is a training page with other constants."""
+    """Return the split by the options that change the code, so no test page is a training page with new constants."""
     return split_by(" ".join([family, *(str(options[name]) for name in FAMILIES[family].structure)]))
 
 
@@ -40,12 +40,12 @@ class Apps(Task):
                 return PageExample(describe(family, options, rng), write_page(family, options), family, options)
 
     def example(self, prompt: str) -> PageExample:
-        """The example for a description of your own. One outside the task's language is a `ValueError`."""
+        """Return the example for a description of your own. Raise `ValueError` if it is outside the language."""
         family, options = read_description(prompt)
         return PageExample(prompt, write_page(family, options), family, options)
 
     def fault(self, example: Example, answer: str) -> str | None:
-        """The first thing that the page does wrong, or None."""
+        """Run the page, and return the first thing that it does wrong, or None."""
         example = require_example(example, PageExample)
         try:
             CHECKERS[example.family](answer, example.options)
@@ -59,6 +59,6 @@ class Apps(Task):
     def unfamiliar(self, prompt: str) -> str | None:
         try:
             read_description(prompt)
-        except ValueError as error:
+        except UnknownDescription as error:
             return str(error)
         return None

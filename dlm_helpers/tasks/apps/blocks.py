@@ -3,7 +3,7 @@
 from collections import Counter
 
 from .families import Options
-from .page import Page, PageFault, colour_of, expect, numbers_in
+from .page import Page, PageFault, expect, numbers_in, parse_colour
 
 Cells = frozenset[tuple[int, int]]  # (lane, depth): pieces enter at depth 0, whichever way that is on the screen
 PIECE_SIZES = {"tetrominoes": 4, "trominoes": 3, "dominoes": 2}
@@ -30,6 +30,8 @@ def is_connected(cells: Cells) -> bool:
 
 
 class Game:
+    """Plays one game of a `blocks` page, and raises `PageFault` at the first frame that differs from its prediction."""
+
     def __init__(self, html: str, options: Options, seed: int) -> None:
         self.page = Page(html, seed)
         self.options = options
@@ -45,11 +47,10 @@ class Game:
         self.piece = self.seen()
 
     def seen(self) -> Cells:
+        """Return the cells that are drawn on the canvas now."""
         marks, _ = self.page.drawing()
-        expect(
-            {colour_of(name) for name in {mark[3] for mark in marks}} <= {colour_of(self.options["colour"])},
-            "the blocks have another colour",
-        )
+        colours = {parse_colour(name) for name in {mark[3] for mark in marks}}
+        expect(colours <= {parse_colour(self.options["colour"])}, "the blocks have another colour")
         cells = [(int(x // self.cell), int(y // self.cell))[:: -1 if self.sideways else 1] for _, x, y, _ in marks]
         backwards = self.options["gravity"] in ("up", "left")
         return frozenset((lane, self.deep - 1 - depth if backwards else depth) for lane, depth in cells)
@@ -92,20 +93,21 @@ class Game:
         return piece
 
     def merit(self, lanes: int) -> int:
-        """Deep is good, and covering an empty cell is bad."""
+        """Score a sideways move by where the piece would land: deep is good, and covering an empty cell is bad."""
         piece = self.landed(shifted(self.piece, lanes, 0))
         covered = [cell for cell in shifted(piece, 0, 1) - piece - self.settled if cell[1] < self.deep]
         return sum(y for _, y in piece) - 8 * len(covered)
 
     def land(self) -> None:
+        """Let the piece land, and check that it stays there and that full rows clear."""
         while self.piece != self.landed(self.piece):
             self.fall()
         self.step()
         cells = self.settled | self.piece
         full = {depth for depth, count in Counter(y for _, y in cells).items() if count == self.across}
         self.settled = frozenset((x, y + sum(row > y for row in full)) for x, y in cells if y not in full)
-        self.pieces = self.pieces + 1
-        self.cleared = self.cleared + len(full)
+        self.pieces += 1
+        self.cleared += len(full)
         seen = self.seen()
         self.piece = seen - self.settled
         if self.room() >= ROOM_TO_PLAY:
@@ -113,17 +115,16 @@ class Game:
             expect(right, "a full row does not clear" if full else "a piece does not stay where it lands")
 
     def room(self) -> int:
+        """Return the number of empty rows at the end where pieces enter."""
         return min((y for _, y in self.settled), default=self.deep)
 
     def play(self, pieces: int) -> None:
-        """Until enough pieces have landed and a row has cleared, or the board is nearly full."""
+        """Play until `pieces` have landed and a row has cleared, or the board is nearly full."""
         while self.room() >= ROOM_TO_PLAY and (self.pieces < pieces or not self.cleared):
             size = PIECE_SIZES[self.options["pieces"]]
             expect(len(self.piece) == size and is_connected(self.piece), f"the pieces are not {self.options['pieces']}")
-            expect(
-                self.fits(self.piece) and min(y for _, y in self.piece) < 2,
-                f"pieces do not enter so as to move {self.options['gravity']}",
-            )
+            has_entered = self.fits(self.piece) and min(y for _, y in self.piece) < 2
+            expect(has_entered, f"pieces do not enter so as to move {self.options['gravity']}")
             if self.room() >= ROOM_TO_TURN and self.pieces < 3:
                 self.try_keys()
             moves = [lanes for lanes in range(-self.across, self.across) if self.fits(shifted(self.piece, lanes, 0))]
@@ -138,8 +139,8 @@ def check_blocks(html: str, options: Options) -> None:
     for seed in range(MOST_GAMES):
         game = Game(html, options, seed)
         game.play(FEWEST_PIECES - pieces)
-        pieces = pieces + game.pieces
-        cleared = cleared + game.cleared
+        pieces += game.pieces
+        cleared += game.cleared
         if cleared and pieces >= FEWEST_PIECES:
             return
     raise PageFault(f"no row could be filled in {MOST_GAMES} games")

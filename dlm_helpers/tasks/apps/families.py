@@ -15,7 +15,11 @@ Options = Mapping[str, Any]
 APPS = ("Calculator", "Clock", "Counter", "Dice", "Notes")
 
 
-def each_of(values: Any, wordings: str) -> dict[Any, str]:
+class UnknownDescription(ValueError):
+    """A prompt that `describe` could not have written. Its message says why."""
+
+
+def wordings_for(values: Any, wordings: str) -> dict[Any, str]:
     return {value: wordings.replace("{}", str(value)) for value in values}
 
 
@@ -23,7 +27,7 @@ def each_of(values: Any, wordings: str) -> dict[Any, str]:
 class Family:
     openings: str  # wordings are separated by |
     structure: dict[str, dict[Any, str]]  # option -> value -> its wordings, for the options that change the code
-    constants: dict[str, dict[Any, str]]  # and for those that change one number or name
+    constants: dict[str, dict[Any, str]]  # the same, for the options that change one number or name
 
     @property
     def options(self) -> dict[str, dict[Any, str]]:
@@ -40,7 +44,7 @@ FAMILIES = {
                 "left": "Pieces slide left.|Gravity pulls left.",
                 "right": "Pieces slide right.|Gravity pulls right.",
             },
-            "pieces": each_of(("tetrominoes", "trominoes", "dominoes"), "Use {}.|The shapes are {}."),
+            "pieces": wordings_for(("tetrominoes", "trominoes", "dominoes"), "Use {}.|The shapes are {}."),
             "keys": {"arrows": "Steer with the arrow keys.|Arrows steer.", "wasd": "Steer with WASD.|WASD steers."},
             "turning": {True: "Space turns a piece.|Rotate with space.", False: ""},
             "scoring": {
@@ -50,26 +54,26 @@ FAMILIES = {
             },
         },
         {
-            "across": each_of((6, 7, 8, 9, 10), "The board is {} cells across.|Make it {} cells across."),
-            "deep": each_of((12, 14, 16, 18, 20), "The board is {} cells deep.|Make it {} cells deep."),
-            "speed": each_of((100, 200, 300, 400, 500), "Step every {} ms.|A step takes {} ms."),
-            "colour": each_of(("cyan", "lime", "orange", "pink"), "Draw in {}.|The blocks are {}."),
+            "across": wordings_for((6, 7, 8, 9, 10), "The board is {} cells across.|Make it {} cells across."),
+            "deep": wordings_for((12, 14, 16, 18, 20), "The board is {} cells deep.|Make it {} cells deep."),
+            "speed": wordings_for((100, 200, 300, 400, 500), "Step every {} ms.|A step takes {} ms."),
+            "colour": wordings_for(("cyan", "lime", "orange", "pink"), "Draw in {}.|The blocks are {}."),
         },
     ),
     "desktop": Family(
         "Write a web desktop with SVG icons.|Make a desktop like macOS.",
         {
-            "apps": each_of([apps for count in (2, 3, 4) for apps in combinations(APPS, count)], "{apps}"),
-            "dock": each_of(("bottom", "left", "right"), "Put the dock on the {}.|The dock is at the {}."),
-            "theme": each_of(("dark", "light"), "Use a {} theme.|The windows are {}."),
+            "apps": wordings_for([apps for count in (2, 3, 4) for apps in combinations(APPS, count)], "{apps}"),
+            "dock": wordings_for(("bottom", "left", "right"), "Put the dock on the {}.|The dock is at the {}."),
+            "theme": wordings_for(("dark", "light"), "Use a {} theme.|The windows are {}."),
             "menu": {True: "Add a menu bar.|It has a menu bar.", False: ""},
         },
-        {"wallpaper": each_of(("teal", "navy", "purple", "gray"), "The wallpaper is {}.|Use a {} background.")},
+        {"wallpaper": wordings_for(("teal", "navy", "purple", "gray"), "The wallpaper is {}.|Use a {} background.")},
     ),
     "galaxy": Family(
         "Write an n-body galaxy.|Simulate a galaxy.",
         {
-            "shape": each_of(("disc", "ring"), "Start from a {}.|It begins as a {}."),
+            "shape": wordings_for(("disc", "ring"), "Start from a {}.|It begins as a {}."),
             "spinning": {True: "It spins.|Give it a spin.", False: "It starts at rest.|Nothing moves at first."},
             "law": {
                 "square": "The force is inverse-square.|Use Newton's law.",
@@ -83,25 +87,23 @@ FAMILIES = {
             "trails": {True: "Stars leave trails.|Show trails.", False: ""},
         },
         {
-            "stars": each_of((50, 100, 200, 300, 400, 500), "It has {} stars.|Use {} stars."),
-            "strength": each_of((1, 2, 3), "Set G to {}.|G is {}."),
-            "colour": each_of(("white", "gold", "cyan", "pink"), "Draw in {}.|The stars are {}."),
+            "stars": wordings_for((50, 100, 200, 300, 400, 500), "It has {} stars.|Use {} stars."),
+            "strength": wordings_for((1, 2, 3), "Set G to {}.|G is {}."),
+            "colour": wordings_for(("white", "gold", "cyan", "pink"), "Draw in {}.|The stars are {}."),
         },
     ),
 }
 APP_LISTS = ("Its apps are {}.", "Include {}.")
 
 
-def list_apps(wording: str, apps: Sequence[str]) -> str:
-    return wording.format(f"{', '.join(apps[:-1])} and {apps[-1]}")
-
-
 def app_lists(apps: Sequence[str]) -> list[str]:
-    return [list_apps(wording, order) for wording in APP_LISTS for order in permutations(apps)]
+    """Return every sentence that lists these apps, in any order."""
+    lists = [f"{', '.join(order[:-1])} and {order[-1]}" for order in permutations(apps)]
+    return [wording.format(each) for wording in APP_LISTS for each in lists]
 
 
 def describe(family: str, options: Options, rng: random.Random) -> str:
-    """An opening, then a sentence for each option, in any order."""
+    """Write a prompt: an opening, then a sentence for each option, in random order."""
     parts = [rng.choice(wordings[options[name]].split("|")) for name, wordings in FAMILIES[family].options.items()]
     if "apps" in options:
         parts[parts.index("{apps}")] = rng.choice(app_lists(options["apps"]))
@@ -110,13 +112,12 @@ def describe(family: str, options: Options, rng: random.Random) -> str:
 
 
 def read_description(prompt: str) -> tuple[str, Options]:
-    """The family and options that `describe` put in these words."""
+    """Return the family and options that a prompt states, or raise `UnknownDescription`."""
     opening, *sentences = re.split(r"(?<=\.) ", prompt)
     name = next((name for name, family in FAMILIES.items() if opening in family.openings.split("|")), None)
     if name is None:
-        raise ValueError(
-            f"it must open like {' or '.join(repr(each.openings.split('|')[0]) for each in FAMILIES.values())}"
-        )
+        openings = (repr(family.openings.split("|")[0]) for family in FAMILIES.values())
+        raise UnknownDescription(f"it must open like {' or '.join(openings)}")
     choices = FAMILIES[name].options
     meanings = {
         wording: (option, value)
@@ -128,13 +129,14 @@ def read_description(prompt: str) -> tuple[str, Options]:
     stated = set()
     for sentence in sentences:
         if not sentence or sentence not in meanings:
-            raise ValueError(f"no example has the wording or number in {sentence[:60]!r}")
-        option, options[option] = meanings[sentence]
+            raise UnknownDescription(f"no example has the wording or number in {sentence[:60]!r}")
+        option, value = meanings[sentence]
         if option in stated:
-            raise ValueError(f"it gives the option {option!r} twice")
+            raise UnknownDescription(f"it gives the option {option!r} twice")
         stated.add(option)
+        options[option] = value
     if missing := [option for option in choices if option not in options]:
-        raise ValueError(f"it does not give the option {missing[0]!r}")
+        raise UnknownDescription(f"it does not give the option {missing[0]!r}")
     return name, options
 
 

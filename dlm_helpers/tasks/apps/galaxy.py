@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .families import Options
-from .page import Page, colour_of, expect
+from .page import Page, expect, parse_colour
 
 Points = NDArray[np.float64]  # (N, 2), in pixels
 SOFTENING = 100  # added to each squared distance
@@ -12,23 +12,24 @@ TOLERANCE = 0.2
 
 
 def attraction(stars: Points, bodies: Points, law: str) -> Points:
-    """Each star's acceleration towards unit masses, for G = 1. The two laws agree at a distance of 100."""
+    """Return each star's acceleration towards unit masses, for G = 1. The two laws agree at a distance of 100."""
     offsets = bodies[None] - stars[:, None]
     squares = (offsets**2).sum(-1, keepdims=True) + SOFTENING
     return np.asarray((offsets / (squares**1.5 if law == "square" else 100 * squares)).sum(1))
 
 
-def error(measured: Points, expected: Points) -> float:
-    """Relative, for the median star."""
+def median_error(measured: Points, expected: Points) -> float:
+    """Return the median over the stars of the relative error."""
     return float(np.median(np.hypot(*(measured - expected).T) / (np.hypot(*expected.T) + 1e-12)))
 
 
 def next_frame(page: Page, options: Options) -> Points:
+    """Run one frame, check its colours and trails, and return the stars' positions (N, 2)."""
     expect(page.tick(), "it is not animated")
     marks, faded = page.drawing()
     stars = [mark for mark in marks if mark[0] == "filled"]
-    colours = {colour_of(name) for name in {star[3] for star in stars}}
-    expect(colours == {colour_of(options["colour"])}, f"it has no {options['colour']} stars")
+    colours = {parse_colour(name) for name in {star[3] for star in stars}}
+    expect(colours == {parse_colour(options["colour"])}, f"it has no {options['colour']} stars")
     expect(faded == options["trails"], "stars leave no trails" if options["trails"] else "stars leave trails")
     return np.array([star[1:3] for star in stars], dtype=float)
 
@@ -60,7 +61,7 @@ def check_black_hole(page: Page, before: Points, last: Points, options: Options)
     extra = after - (2 * last - before + options["strength"] * attraction(last, last, options["law"]))[kept]
     towards = attraction(last[kept], hole, options["law"])
     mass = float(np.median((extra * towards).sum(1) / ((towards**2).sum(1) + 1e-30)))
-    expect(mass > 10 and error(extra, mass * towards) < TOLERANCE, "the black hole does not pull the stars")
+    expect(mass > 10 and median_error(extra, mass * towards) < TOLERANCE, "the black hole does not pull the stars")
 
 
 def check_galaxy(html: str, options: Options) -> None:
@@ -72,5 +73,5 @@ def check_galaxy(html: str, options: Options) -> None:
     measured = third - 2 * second + first
     expected = options["strength"] * attraction(second, second, options["law"])
     expect(np.median((measured * expected).sum(1)) > 0, "stars do not attract")
-    expect(error(measured, expected) < TOLERANCE, "the force has another law or strength")
+    expect(median_error(measured, expected) < TOLERANCE, "the force has another law or strength")
     check_black_hole(page, second, third, options)

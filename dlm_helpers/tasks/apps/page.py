@@ -27,7 +27,7 @@ def expect(condition: object, fault: str) -> None:
 
 
 class TreeParser(HTMLParser):
-    """HTML to nested [tag, attributes, children], with the text of scripts and style sheets set apart."""
+    """Turns HTML into nested [tag, attributes, children], with the text of scripts and style sheets set apart."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ def browser_source() -> str:
 
 
 class Page:
-    """A loaded page. A script that throws, or passes a limit, raises `PageFault`. `seconds` covers all its scripts."""
+    """Runs a page's scripts, for `seconds` in all. A script that throws, or passes a limit, raises `PageFault`."""
 
     def __init__(self, html: str, seed: int = 1, seconds: float = 10.0, megabytes: int = 64) -> None:
         import quickjs  # only checking a page needs it
@@ -88,9 +88,8 @@ class Page:
             parser.feed(html)
         except AssertionError as error:  # how html.parser refuses a malformed declaration
             raise PageFault(f"it is not HTML: {error}") from None
-        expect(
-            len(parser.open) == 1 or parser.open[-1][0] not in parser.code, "its script or style sheet is never closed"
-        )
+        is_closed = len(parser.open) == 1 or parser.open[-1][0] not in parser.code
+        expect(is_closed, "its script or style sheet is never closed")
         sheet = "".join(parser.code["style"])
         self._rules = [rule.rpartition("{")[::2] for rule in sheet.split("}")]
         self._engine = quickjs.Context()
@@ -111,9 +110,8 @@ class Page:
             return self._engine.eval(source)
         except (self._thrown, MemoryError, ValueError) as error:
             message = str(error).partition("\n")[0][:200]
-            raise PageFault(
-                "its script ran out of time" if "interrupted" in message else f"its script failed: {message}"
-            ) from None
+            fault = "its script ran out of time" if "interrupted" in message else f"its script failed: {message}"
+            raise PageFault(fault) from None
         finally:
             self._seconds -= time.process_time() - began
 
@@ -121,7 +119,7 @@ class Page:
         return json.loads(self._run(f"JSON.stringify(host.{name}(...{json.dumps(arguments)}) ?? null)"))
 
     def tick(self) -> float | None:
-        """Run the next timer or animation frame. Returns the milliseconds waited for it, or None if there is none."""
+        """Run the next timer or animation frame. Return the milliseconds waited for it, or None if there is none."""
         return self._call("tick")
 
     def press(self, key: str) -> None:
@@ -134,7 +132,7 @@ class Page:
         self._call("type", element.index, text)
 
     def drawing(self) -> tuple[list[tuple[str, float, float, str]], bool]:
-        """The marks (kind, x, y, colour) since the canvas was last wiped, and whether that wipe only faded it."""
+        """Return the marks (kind, x, y, colour) since the canvas was last wiped, and whether that only faded it."""
         drawing = self._call("drawing")
         expect(all(None not in mark for mark in drawing["marks"]), "it draws at a place that is not a number")
         return drawing["marks"], drawing["faded"]
@@ -160,7 +158,8 @@ class Page:
         return canvases[0]
 
 
-def colour_of(name: str) -> tuple[int, ...] | None:
+def parse_colour(name: str) -> tuple[int, ...] | None:
+    """Return a CSS colour as (red, green, blue), or None if it is not one."""
     from PIL import ImageColor
 
     try:
