@@ -3,9 +3,9 @@
     python minimal.py book.txt --steps 300
 
 The idea (MDLM, arXiv 2406.07524): hide a random share t of a text's tokens behind a mask, and train a network to
-predict them from the rest. To write, start from masks alone, and in each pass reveal those that the network is sure of.
+predict them from the rest. To write, start from masks alone, and in each pass unmask the most confident predictions.
 
-Notation: x0 is clean text and xt noisy text. Shapes are B sequences, L tokens, V kinds of token.
+Notation: x0 is clean text and xt noisy text. Shapes are B sequences, L tokens, and a vocabulary of V.
 """
 
 import argparse
@@ -24,7 +24,7 @@ Network = Callable[[Tensor], Tensor]  # ids (B, L) -> logits (B, L, V)
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Rotary positions (RoPE): rotate pairs of channels of x (..., L, K) by angles that grow with the position."""
+    """Apply rotary positions (RoPE): rotate pairs of channels of x (..., L, K) by angles that grow with position."""
     length, width = x.shape[-2:]
     frequencies = 1000.0 ** -torch.linspace(0, 1, width // 2, device=x.device)
     angles = torch.arange(length, device=x.device)[:, None] * frequencies
@@ -57,7 +57,7 @@ class Layer(nn.Module):
 
 
 def make_denoiser(width: int = 128, layers: int = 3, heads: int = 4) -> nn.Module:
-    """From xt to the logits of x0, position by position. It needs no time input: it can count the masks."""
+    """Return a network from xt (B, L) to the logits of x0 (B, L, V). It needs no time input: it can count masks."""
     return nn.Sequential(
         nn.Embedding(VOCAB_SIZE + 1, width),
         *(Layer(width, heads) for _ in range(layers)),
@@ -67,15 +67,15 @@ def make_denoiser(width: int = 128, layers: int = 3, heads: int = 4) -> nn.Modul
 
 
 def add_noise(x0: Tensor, t: Tensor) -> Tensor:
-    """The forward process: mask each token of x0 (B, L) with its sequence's probability t (B,)."""
+    """Run the forward process: mask each token of x0 (B, L) with its sequence's probability t (B,)."""
     masked = torch.rand(x0.shape, device=x0.device) < t[:, None]
     return x0.masked_fill(masked, MASK)
 
 
 def diffusion_loss(network: Network, x0: Tensor, t: Tensor) -> Tensor:
-    """The cross-entropy at the masks, weighted by 1 / t.
+    """Return  1 / t * sum over masked i of -log p(x0[i] | xt),  in nats per token of x0 (B, L).
 
-    Its mean over t, uniform on (0, 1], is an upper bound on -log p(x0), in nats for each token.
+    Its mean over t (B,), uniform on (0, 1], is the negative ELBO: an upper bound on -log p(x0).
     """
     xt = add_noise(x0, t)
     logits = rearrange(network(xt), "b l v -> b v l")
@@ -84,7 +84,7 @@ def diffusion_loss(network: Network, x0: Tensor, t: Tensor) -> Tensor:
 
 
 def train(network: nn.Module, tokens: Tensor, steps: int, length: int = 64, batch_size: int = 32) -> None:
-    """On random windows of `tokens`, one long text."""
+    """Train the network on random windows of `tokens`, which is one long text."""
     optimizer = torch.optim.AdamW(network.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=steps)
     windows = tokens.unfold(0, length, 1)
@@ -104,7 +104,7 @@ def train(network: nn.Module, tokens: Tensor, steps: int, length: int = 64, batc
 
 @torch.no_grad()
 def sample(network: Network, xt: Tensor, threshold: float = 0.9, temperature: float = 1.0) -> tuple[Tensor, int]:
-    """The reverse process: fill the masks of xt (L,), wherever they are. Returns the text, and the passes it took.
+    """Run the reverse process: fill the masks of xt (L,), wherever they are. Return the text and the number of passes.
 
     Tokens that one pass reveals are drawn independently, and may clash. So a pass reveals only the masks whose
     likeliest token reaches `threshold` (after Fast-dLLM, arXiv 2505.22618), and always the most confident one.

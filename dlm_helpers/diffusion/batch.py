@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 class Network(Protocol):
+    """The call that every loss makes: the backbone's, or that of a module wrapped by `as_network`."""
+
     def __call__(
         self,
         tokens: Tensor,
@@ -18,12 +20,15 @@ class Network(Protocol):
         select: Tensor | None = None,
         t: Tensor | None = None,
     ) -> Tensor:
-        """tokens (B, L) -> logits (N, V) at the N positions where `select` (B, L) is True. Only SEDD gives t (B,)."""
+        """Map tokens (B, L) to logits (N, V) at the N positions where `select` (B, L) is True.
+
+        `attention` may be a boolean mask, and `positions` (B, L) overrides 0 to L - 1. Only SEDD gives a time t (B,).
+        """
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Sequences of given tokens, if any, then scored tokens, then padding."""
+    """Holds clean sequences. Each has given tokens (a prompt) if any, then scored tokens, then padding."""
 
     x0: Tensor  # (B, L) clean ids
     scored: Tensor  # (B, L) True at the tokens to learn
@@ -32,9 +37,9 @@ class Batch:
 
     @classmethod
     def of(cls, ids: Tensor, mask_id: int, lengths: Tensor | None = None) -> "Batch":
-        """Every token of ids (B, L) is scored, or each sequence's first `lengths` (B,).
+        """Return a batch that scores every token of ids (B, L), or each sequence's first `lengths` (B,).
 
-        SEDD and the joint loss take the id before the mask for the end token, and the last of the vocabulary.
+        SEDD and the joint loss take the id before the mask to be the end token, and the last of the vocabulary.
         """
         if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
             raise ValueError("ids must be a tensor of token ids, of shape (B, L)")
@@ -46,17 +51,17 @@ class Batch:
         return cls(ids.long(), scored, mask_id, end_id=mask_id - 1)
 
     def with_first_token_given(self) -> "Batch":
-        """For a causal model, which has nothing to predict that token from."""
+        """Return the batch with position 0 unscored, since a causal model has nothing to predict it from."""
         return replace(self, scored=F.pad(self.scored[:, 1:], (1, 0)))
 
     @property
     def present(self) -> Tensor:
-        """(B, L) False at padding."""
+        """Return (B, L): True at given and scored tokens, and False at padding."""
         return self.scored.flip(1).cumsum(1).flip(1) > 0
 
     @property
     def full_attention(self) -> Literal["full"] | Tensor:
-        """Every token sees every other, but none sees padding."""
+        """Return bidirectional attention that hides padding: "full" if there is none, or a mask (B, 1, 1, L)."""
         present = self.present
         return "full" if present.all() else present[:, None, None, :]
 
@@ -77,7 +82,7 @@ def logits_of(module: Callable[[Tensor], Any], ids: Tensor) -> Tensor:
 
 
 def without_padding(module: Callable[[Tensor], Any], tokens: Tensor, lengths: Tensor) -> Tensor:
-    """(B, L, V). The module takes no attention mask, so sequences of each length go through it together."""
+    """Return logits (B, L, V) from a module that takes no attention mask, by running each length separately."""
     parts = []
     order = []
     for length in lengths.unique().tolist():
@@ -88,9 +93,9 @@ def without_padding(module: Callable[[Tensor], Any], tokens: Tensor, lengths: Te
 
 
 def as_network(module: Callable[[Tensor], Any], causal: bool = False) -> Network:
-    """Any callable from ids (B, L) to logits (B, L, V), or to an output that has `.logits`.
+    """Wrap a callable from ids (B, L) to logits (B, L, V), or to an output with `.logits`, as a `Network`.
 
-    It has full attention, unless it is `causal`. It is never told the noise level.
+    The module must have full attention, unless it is `causal`. It is never told the noise level.
     """
     own = "causal" if causal else "full"
 

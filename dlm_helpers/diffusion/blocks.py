@@ -10,7 +10,10 @@ from .objectives import TokenLoss, mask_k_of_n, token_losses
 
 
 def block_attention(length: int, block_size: int, device: torch.device | str = "cpu") -> Tensor:
-    """(2L, 2L): who sees whom, when a noisy copy of a text follows a clean one. Rows look at columns."""
+    """Return the attention mask (2L, 2L) for a clean text and then a noisy copy. True lets a row see a column.
+
+    Each token sees its own block in its own copy, and the clean copy of every earlier block.
+    """
     block = torch.arange(length, device=device) // block_size
     own = block[:, None] == block
     earlier = block[:, None] > block
@@ -20,7 +23,7 @@ def block_attention(length: int, block_size: int, device: torch.device | str = "
 
 
 def mask_blocks(batch: Batch, t: Tensor, block_size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Mask k of each block's n scored tokens, at the levels `t` (B, blocks). Returns where, and n / k, both (B, L)."""
+    """Mask k of each block's n scored tokens at the times t (B, blocks). Return where, and n / k, both (B, L)."""
     B, L = batch.x0.shape
     scored = rearrange(F.pad(batch.scored, (0, -L % block_size)), "b (n k) -> b n k", k=block_size)
     order = torch.rand(scored.shape[1], B, block_size, generator=generator).transpose(0, 1)
@@ -36,9 +39,12 @@ def block_nats(
     block_size: int,
     token_loss: TokenLoss = token_losses,
 ) -> Tensor:
-    """(B,): the weighted cross-entropy of every noisy block, given the clean blocks before it, in one pass."""
+    """Return (B,): the sum over `masked` i of  weight[i] * -log p(x0[i] | its noisy block, earlier clean blocks).
+
+    `masked` and `weight` are (B, L). One pass over a clean and a noisy copy scores every block.
+    """
     x0 = batch.x0
-    L = batch.x0.shape[1]
+    L = x0.shape[1]
     sees = block_attention(L, block_size, x0.device)[None, None]
     if not (present := batch.present).all():
         sees = sees & (present.repeat(1, 2)[:, None, None, :] | torch.eye(2 * L, dtype=torch.bool, device=x0.device))
@@ -56,7 +62,7 @@ def block_bound(
     draws: int = 1,
     token_loss: TokenLoss = token_losses,
 ) -> Tensor:
-    """(B,): an unbiased estimate of the bound on -log p(scored tokens | given tokens): the sum of each block's."""
+    """Return (B,): an unbiased estimate of the negative ELBO, which is the sum of each block's MDLM bound."""
     B, L = batch.x0.shape
     noise = torch.Generator().manual_seed(int(torch.randint(2**62, (), generator=generator)))  # padding changes no draw
     offsets = torch.rand(-(-L // block_size), B, generator=generator).T
@@ -74,6 +80,6 @@ def block_loss(
     block_size: int = 8,
     token_loss: TokenLoss = token_losses,
 ) -> Tensor:
-    """One draw of the bound, for each scored token."""
+    """Return one draw of the block negative ELBO, in nats per scored token."""
     nats = block_bound(network, batch, generator, block_size, token_loss=token_loss)
     return nats.sum() / batch.scored.sum().clamp_min(1)

@@ -15,7 +15,7 @@ MOST_TEXTS = 500_000
 
 
 def normalized(weights: Tensor) -> Tensor:
-    """Rows that sum to 1. A row of zeros, which means that the evidence was impossible, becomes uniform."""
+    """Scale each row to sum to 1. A row of zeros, which means that the evidence was impossible, becomes uniform."""
     total = weights.sum(-1, keepdim=True)
     return torch.where(total > 0, weights / total, 1 / weights.shape[-1])
 
@@ -35,25 +35,25 @@ def require_listable(count: int) -> None:
 
 
 class ExactModel(ABC):
-    """Both decoding protocols, from `posterior`. After a text that cannot occur, the predictions mean nothing."""
+    """A perfect denoiser and next-token model, built on `posterior`. After an impossible text, both mean nothing."""
 
     context: int  # L
     vocab_size: int  # V
 
     @abstractmethod
     def posterior(self, evidence: Tensor) -> Tensor:
-        """evidence (B, L, V), the likelihood q(xt[i] | x0[i]) of each clean token -> p(x0[i] | xt), (B, L, V)."""
+        """Return p(x0[i] | xt), (B, L, V), from `evidence` (B, L, V): the likelihood q(xt[i] | x0[i])."""
 
     @abstractmethod
     def language(self) -> "Language":
-        """Every text that can occur, with its probability."""
+        """Return every text that can occur, with its probability."""
 
     @property
     def mask_id(self) -> int:
         return self.vocab_size
 
     def denoise(self, xt: Tensor) -> Tensor:
-        """xt (B, up to L) -> log p(x0[i] | the tokens that are not masked). Negative ids count as masks."""
+        """Return log p(x0[i] | unmasked tokens) for xt (B, up to L), with a last axis of V. A negative id is a mask."""
         if xt.shape[1] > self.context or (xt > self.mask_id).any():
             raise ValueError(f"expected rows of at most {self.context} ids, none above the mask's ({self.mask_id})")
         canvas = F.pad(xt, (0, self.context - xt.shape[1]), value=-1)[..., None]
@@ -61,7 +61,7 @@ class ExactModel(ABC):
         return self.posterior(evidence.double())[:, : xt.shape[1]].log()
 
     def open(self, rows: int, length: int) -> Callable[..., Tensor]:
-        """A session whose cache is the text itself. A clean token's prediction hides everything after it."""
+        """Return a decoding session whose cache is the text itself. A clean token sees nothing after it."""
         texts = torch.full((rows, max(length, self.context)), self.mask_id)
 
         def session(tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
@@ -80,7 +80,7 @@ class ExactModel(ABC):
 
 
 class Language(ExactModel):
-    """A list of texts (N, L), equally likely unless they have `weights` (N,). Repeats add up."""
+    """A distribution over listed texts (N, L), equally likely unless they have `weights` (N,). Repeats add up."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class Language(ExactModel):
         self.probabilities = shares.new_zeros(len(self.texts)).index_add(0, which, shares[shares > 0])
 
     def posterior(self, evidence: Tensor) -> Tensor:
-        """Bayes' rule: weigh each text by how well it explains the evidence, then add up its votes."""
+        """Apply Bayes' rule: weigh each text by the likelihood of the evidence, and sum the weights by token."""
         votes = []
         for rows in evidence.split(max(1, 2**22 // len(self.texts))):
             weights = self.probabilities.repeat(len(rows), 1)  # (B, N)
@@ -117,14 +117,14 @@ class Language(ExactModel):
 
 
 def shuffles(count: int) -> Language:
-    """Every order of `count` items, equally likely."""
+    """Return the uniform distribution over the permutations of `count` tokens."""
     orders = list(itertools.islice(itertools.permutations(range(count)), MOST_TEXTS + 1))
     require_listable(len(orders))
     return Language(orders)
 
 
 class MarkovChain(ExactModel):
-    """Texts that start from `initial` (V,), in which token i is followed by a draw from `transition[i]` (V, V)."""
+    """A distribution that draws its first token from `initial` (V,), and follows token i from `transition[i]`."""
 
     def __init__(self, initial: Tensor, transition: Tensor, length: int) -> None:
         if length < 1:
@@ -138,7 +138,7 @@ class MarkovChain(ExactModel):
     def fit(
         cls, tokens: Tensor | Sequence[int], vocab_size: int, length: int, smoothing: float = 0.01
     ) -> "MarkovChain":
-        """From the counts of single tokens and pairs in one long text, each count raised by `smoothing`."""
+        """Estimate a chain from the unigram and bigram counts of one long text, each raised by `smoothing`."""
         tokens = torch.as_tensor(tokens, dtype=torch.long, device="cpu")
         if tokens.ndim != 1 or len(tokens) < 2 or tokens.min() < 0 or tokens.max() >= vocab_size:
             raise ValueError(f"expected one row of at least 2 ids, each from 0 to {vocab_size - 1}")
@@ -147,11 +147,11 @@ class MarkovChain(ExactModel):
         return cls(singles + smoothing, normalized(pairs.view(vocab_size, vocab_size) + smoothing), length)
 
     def log_probability(self, texts: Tensor) -> Tensor:
-        """texts (B, L) -> (B,)."""
+        """Return (B,): log p(text) for texts (B, L)."""
         return self.initial[texts[:, 0]].log() + self.transition[texts[:, :-1], texts[:, 1:]].log().sum(1)
 
     def posterior(self, evidence: Tensor) -> Tensor:
-        """Forward-backward: at each position, multiply what the left says, what is seen, and what the right says."""
+        """Run forward-backward: at each position, multiply the left's message, the evidence, and the right's."""
         seen = evidence.unbind(1)
         from_left = [self.initial.expand_as(seen[0])]
         from_right = [torch.ones_like(seen[0])]

@@ -1,6 +1,7 @@
 """The joint objective: one network learns to predict the next token, and to denoise a block that follows any prefix."""
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor
 
@@ -8,13 +9,14 @@ from .batch import Batch, Network
 from .objectives import TokenLoss, mask_k_of_n, token_losses
 from .wrong_tokens import add_wrong_tokens
 
-LEAST_WEIGHT = 0.05  # so that a position after a sure miss still learns
+LEAST_WEIGHT = 0.05  # added to `survival`, so that a position after a certain error is still trained
 
 
 def joint_attention(length: int, starts: Tensor, sizes: Tensor, block_size: int) -> Tensor:
-    """Who sees whom when N noisy blocks follow a clean copy: (B, 1, T, T) with T = length + N * block_size.
+    """Return the attention mask (B, 1, T, T) for a clean text and then N noisy blocks: T = length + N block_size.
 
-    The clean copy is causal. A noisy block sees its own first `sizes` tokens, and the clean tokens before `starts`.
+    The clean text is causal. A noisy block sees its own first `sizes` (B, N) tokens, and the clean tokens before its
+    entry in `starts` (B, N).
     """
     B, N = starts.shape
     clean = torch.arange(length, device=starts.device)
@@ -49,7 +51,7 @@ def draw_blocks(batch: Batch, count: int, block_size: int, generator: torch.Gene
 
 
 def survival(losses: Tensor) -> Tensor:
-    """(..., K) cross-entropies -> the chance that every token before each one in its block is drawn right."""
+    """Return (..., K): the probability that all earlier tokens of a block are sampled right, from its losses."""
     return (losses - losses.cumsum(-1)).exp()
 
 
@@ -65,15 +67,17 @@ def joint_loss(
     token_loss: TokenLoss = token_losses,
     in_order: bool = False,
 ) -> Tensor:
-    """Next-token loss on a clean copy, plus denoising loss on noisy blocks at any offset, in one pass.
+    """Return  next-token loss + diffusion_weight * denoising loss,  from one pass over a text and noisy blocks.
 
+    Each term is a mean cross-entropy: over the clean text, and over the masks of `blocks` blocks at random offsets.
     With `wrong_tokens`, the blocks also hold errors, and their visible positions carry a loss too.
     With `shifted`, a noisy position predicts the one after it, as a clean one does.
-    With `in_order`, it counts by its `survival`: a decoder that reveals a prefix has no use for what follows a miss.
+    With `in_order`, each loss is weighted by its `survival`: a decoder that accepts a prefix has no use for what
+    follows an error.
     """
     batch = batch.with_first_token_given()
     x0 = batch.x0
-    (B, L) = batch.x0.shape
+    B, L = x0.shape
     starts, sizes, masked = draw_blocks(batch, blocks, block_size, generator)
     offsets = torch.arange(block_size, device=x0.device)
     positions = rearrange(starts[..., None] + offsets, "b n k -> b (n k)")
@@ -91,7 +95,7 @@ def joint_loss(
         tokens = torch.cat([x0, xt], 1)
         if shifted:
             return shifted_logits(network, tokens[rows], sees[rows], all_positions[rows], asked, starts[rows])
-        select = torch.nn.functional.pad(asked, (L, 0))
+        select = F.pad(asked, (L, 0))
         return network(tokens[rows], sees[rows], all_positions[rows], select)
 
     if wrong_tokens:
@@ -117,7 +121,7 @@ def joint_loss(
 def shifted_logits(
     network: Network, tokens: Tensor, sees: Tensor, positions: Tensor, masked: Tensor, starts: Tensor
 ) -> Tensor:
-    """(N, V): for each `masked` (B, blocks * K) position, the logits of the token before it, noisy or clean."""
+    """Return (N, V): for each `masked` (B, blocks * K) position, the logits at the token before it, noisy or clean."""
     B, T = tokens.shape
     before = torch.arange(T - masked.shape[1] - 1, T - 1, device=tokens.device).repeat(B, 1)
     before[:, :: masked.shape[1] // starts.shape[1]] = starts - 1
@@ -129,11 +133,14 @@ def shifted_logits(
 def joint_bound(
     network: Network, batch: Batch, generator: torch.Generator, block_size: int, draws: int = 1, shifted: bool = False
 ) -> Tensor:
-    """(B,): the bound of the diffusion mode, whose blocks tile the scored tokens. A finished text repeats its end."""
+    """Return (B,): an estimate of the diffusion mode's negative ELBO, with blocks that tile the scored tokens.
+
+    After a finished text, the last block is filled with its end token.
+    """
     batch = batch.with_first_token_given()
     x0 = batch.x0
-    (B, L) = batch.x0.shape
-    device = batch.x0.device
+    B, L = x0.shape
+    device = x0.device
     first = batch.scored.int().argmax(1, keepdim=True)
     span = batch.scored.sum(1, keepdim=True)
     starts = first + torch.arange(0, int(span.max()), block_size, device=device)
@@ -153,7 +160,7 @@ def joint_bound(
         if shifted:
             logits = shifted_logits(network, tokens, sees, positions, masked, starts)
         else:
-            logits = network(tokens, sees, positions, torch.nn.functional.pad(masked, (L, 0)))
+            logits = network(tokens, sees, positions, F.pad(masked, (L, 0)))
         losses = token_losses(logits, targets[masked], batch.mask_id)
         total += (weight * losses.new_zeros(masked.shape).masked_scatter(masked, losses)).sum(1)
     return total / draws

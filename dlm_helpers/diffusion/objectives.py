@@ -1,4 +1,8 @@
-"""Training objectives: plain functions from (network, batch, generator) to a loss in nats per scored token."""
+"""The autoregressive and masked diffusion (MDLM) objectives.
+
+A `_loss` maps (network, batch, generator) to nats per scored token. A `_bound` estimates each sequence's negative ELBO,
+which is an upper bound on -log p(scored tokens | given tokens).
+"""
 
 from collections.abc import Callable
 
@@ -9,11 +13,11 @@ from torch import Tensor
 from .batch import Batch, Network
 from .schedules import Schedule, linear, mask_rate_and_weight, stratified_times, times_for_draws
 
-TokenLoss = Callable[[Tensor, Tensor, int], Tensor]  # as `token_losses`, which a denoising loss takes by default
+TokenLoss = Callable[[Tensor, Tensor, int], Tensor]  # the signature of `token_losses`, which is the default
 
 
 def token_losses(logits: Tensor, targets: Tensor, mask_id: int) -> Tensor:
-    """-log p(target) for logits (N, V), where p gives the mask no probability."""
+    """Return (N,): -log p(target) for logits (N, V) and targets (N,), where p gives the mask no probability."""
     logits = logits.float()
     if mask_id < logits.shape[-1]:
         logits = logits.index_fill(-1, torch.tensor([mask_id], device=logits.device), -torch.inf)
@@ -21,23 +25,23 @@ def token_losses(logits: Tensor, targets: Tensor, mask_id: int) -> Tensor:
 
 
 def ar_loss(network: Network, batch: Batch, generator: torch.Generator | None = None) -> Tensor:
-    """The mean of -log p(x0[i] | x0[:i])."""
+    """Return the next-token loss: the mean over scored i of -log p(x0[i] | x0[:i])."""
     batch = batch.with_first_token_given()
     logits = network(batch.x0, "causal", select=batch.scored.roll(-1, 1))
     return token_losses(logits, batch.x0[batch.scored], batch.mask_id).sum() / batch.scored.sum().clamp_min(1)
 
 
 def add_masks(batch: Batch, rate: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Mask each scored token with its row's probability `rate` (B,). Returns xt and where it is masked."""
+    """Mask each scored token with its row's probability `rate` (B,). Return xt and where it is masked, (B, L)."""
     draws = torch.rand(batch.x0.shape[::-1], generator=generator).T  # column by column: padding changes no draw
     masked = (draws < rate[:, None]).to(batch.x0.device) & batch.scored
     return batch.x0.masked_fill(masked, batch.mask_id), masked
 
 
 def mask_k_of_n(scored: Tensor, t: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
-    """Of the n tokens that are `scored` (..., L), mask the k = floor(t n) + 1 that are lowest in `order`, on [0, 1).
+    """Mask k = floor(t n) + 1 of the n tokens that are `scored` (..., L): those lowest in `order`, on [0, 1).
 
-    Returns where they are, and the bound's weight n / k (...).
+    Return where they are (..., L), and the ELBO's weight n / k (...).
     """
     n = scored.sum(-1)
     k = (t.float().to(n.device) * n).long().minimum(n - 1).clamp_min(0) + 1
@@ -48,7 +52,7 @@ def mask_k_of_n(scored: Tensor, t: Tensor, order: Tensor) -> tuple[Tensor, Tenso
 def masked_losses(
     network: Network, batch: Batch, xt: Tensor, masked: Tensor, token_loss: TokenLoss = token_losses
 ) -> Tensor:
-    """(B, L): -log p(x0[i] | xt) where xt is masked, under full attention, and zero elsewhere."""
+    """Return (B, L): -log p(x0[i] | xt) under full attention where xt is masked, and zero elsewhere."""
     logits = network(xt, batch.full_attention, select=masked)
     losses = token_loss(logits, batch.x0[masked], batch.mask_id)
     return losses.new_zeros(xt.shape).masked_scatter(masked, losses)
@@ -61,7 +65,10 @@ def mdlm_loss(
     schedule: Schedule = linear,
     token_loss: TokenLoss = token_losses,
 ) -> Tensor:
-    """One draw of the MDLM bound:  E_t [ -a'(t) / (1 - a(t)) * sum over masked i of -log p(x0[i] | xt) ]."""
+    """Return one draw of MDLM's negative ELBO, in nats per scored token.
+
+    The negative ELBO is  E_t [ -a'(t) / (1 - a(t)) * sum over masked i of -log p(x0[i] | xt) ].
+    """
     t = stratified_times(len(batch.x0), generator)
     rate, weight = mask_rate_and_weight(schedule, t)
     xt, masked = add_masks(batch, rate, generator)
@@ -70,7 +77,7 @@ def mdlm_loss(
 
 
 def ar_nll(network: Network, batch: Batch) -> Tensor:
-    """(B,): -log p(scored tokens | given tokens), by the chain rule."""
+    """Return (B,): the exact negative log-likelihood -log p(scored tokens | given tokens), by the chain rule."""
     batch = batch.with_first_token_given()
     logits = network(batch.x0, "causal", select=batch.scored.roll(-1, 1))
     losses = token_losses(logits, batch.x0[batch.scored], batch.mask_id)
@@ -78,7 +85,7 @@ def ar_nll(network: Network, batch: Batch) -> Tensor:
 
 
 def mdlm_bound(network: Network, batch: Batch, generator: torch.Generator, draws: int = 1) -> Tensor:
-    """(B,): an unbiased estimate of the MDLM bound on -log p(scored tokens | given tokens).
+    """Return (B,): an unbiased estimate of MDLM's negative ELBO, averaged over `draws`.
 
     With t integrated out, the bound on n tokens is  E_k [ n/k * sum of the losses at k random masks ]  for k uniform on
     1..n. That has the training loss's mean, whatever the schedule, and far less variance.
@@ -95,7 +102,7 @@ def mdlm_bound(network: Network, batch: Batch, generator: torch.Generator, draws
 def certainty_forcing(
     logits: Tensor, targets: Tensor, mask_id: int, weight: float = 1.0, temperature: float = 0.5
 ) -> Tensor:
-    """(N,): the cross-entropy, plus `weight` times the entropy at `temperature` where the top token is right."""
+    """Return (N,): the cross-entropy, plus `weight` times the entropy at `temperature` where the argmax is right."""
     is_mask = torch.arange(logits.shape[-1], device=logits.device) == mask_id
     log_p = (logits.float() / temperature).masked_fill(is_mask, -1e9).log_softmax(-1)
     entropy = -(log_p.exp() * log_p).sum(-1)

@@ -15,6 +15,8 @@ from .schedules import Schedule, linear, require_schedule, value_and_slope
 
 @dataclass(frozen=True, eq=False)
 class NoiseProcess:
+    """A forward process, with  q(xt | x0) = a(t) onehot(x0) + (1 - a(t)) prior  at each position."""
+
     prior: Tensor  # (S,): the distribution of pure noise
     schedule: Schedule = linear
 
@@ -26,40 +28,40 @@ class NoiseProcess:
         require_schedule(self.schedule)
 
     def kept(self, s: float, t: float) -> float:
-        """a(t) / a(s): the chance that a token is not redrawn between the times s and t."""
+        """Return a(t) / a(s): the probability that a token is not redrawn between the times s and t."""
         if not 0 <= s <= t <= 1:
             raise ValueError(f"times must have 0 <= s <= t <= 1, not s = {s} and t = {t}")
         a_s, a_t = self.schedule(torch.tensor([s, t], dtype=torch.float64)).tolist()
         return 1.0 if s == t else 0.0 if t == 1 or a_t <= 0 else min(a_t / a_s, 1.0)
 
     def transition(self, s: float, t: float) -> Tensor:
-        """(S, S): row i is the distribution of xt, given that xs = i."""
+        """Return the transition matrix (S, S), whose row i is q(xt | xs = i)."""
         kept = self.kept(s, t)
         return kept * torch.eye(len(self.prior), dtype=torch.float64) + (1 - kept) * self.prior
 
     def rates(self, t: float) -> Tensor:
-        """(S, S): the rate of jumps from i to j, with rows that sum to zero. It is infinite at t = 1."""
+        """Return the rate matrix (S, S) of jumps from i to j, whose rows sum to zero. It is infinite at t = 1."""
         if not 0 < t < 1:
             raise ValueError(f"rates need a time strictly between 0 and 1, not {t}")
         kept, slope = value_and_slope(self.schedule, torch.tensor(t, dtype=torch.float64))
         return -slope / kept * (self.prior - torch.eye(len(self.prior), dtype=torch.float64))
 
     def corrupt(self, x0: Tensor, t: float, generator: torch.Generator) -> Tensor:
-        """A draw of xt, of the same shape as the clean tokens x0."""
+        """Draw xt from q(xt | x0), in the shape of the clean tokens x0."""
         redrawn = torch.rand(x0.shape, generator=generator, dtype=torch.float64) >= self.kept(0, t)
         noise = torch.multinomial(self.prior, x0.numel(), replacement=True, generator=generator)
         return torch.where(redrawn, noise.view(x0.shape), x0)
 
     def likelihood(self, xt: Tensor, s: float, t: float) -> Tensor:
-        """xt (...) -> (..., S): q(xt | xs) for each state xs. These are columns of `transition`."""
+        """Return (..., S): q(xt | xs) for xt (...) and each state xs. These are columns of `transition`."""
         kept = self.kept(s, t)
         return kept * F.one_hot(xt, len(self.prior)).double() + (1 - kept) * self.prior[xt][..., None]
 
     def posterior(self, xt: Tensor, belief: Tensor, s: float, t: float) -> Tensor:
-        """(..., S): q(xs | xt, x0) = q(xt | xs) q(xs | x0) / q(xt | x0), averaged over a `belief` (..., V) about x0.
+        """Return (..., S): q(xs | xt, x0) = q(xt | xs) q(xs | x0) / q(xt | x0), averaged over a belief about x0.
 
-        A one-hot belief gives the true posterior, and a denoiser's gives the model's reverse step. Belief in a clean
-        token that could not have led to xt is ignored.
+        `belief` is (..., V). A one-hot belief gives the true posterior, and a denoiser's gives the model's reverse
+        step. Belief in a clean token that could not have led to xt is ignored.
         """
         if (belief < 0).any():
             raise ValueError("a belief is made of probabilities, not of logits: take their softmax")
@@ -72,29 +74,29 @@ class NoiseProcess:
 
 
 def uniform_noise(vocab_size: int, schedule: Schedule = linear) -> NoiseProcess:
-    """A redrawn token becomes any token, itself included."""
+    """Return the process in which a redrawn token becomes any token, itself included."""
     return NoiseProcess(torch.ones(vocab_size, dtype=torch.float64) / vocab_size, schedule)
 
 
 def mixed_noise(vocab_size: int, mask_share: float, schedule: Schedule = linear) -> NoiseProcess:
-    """A redrawn token becomes the mask, whose id is `vocab_size`, with probability `mask_share`, or else any token."""
+    """Return the process that redraws a token as the mask (id V) with probability `mask_share`, or else uniformly."""
     if not 0 <= mask_share <= 1:
         raise ValueError(f"mask_share must be from 0 to 1, not {mask_share}")
     return NoiseProcess(F.pad(uniform_noise(vocab_size).prior * (1 - mask_share), (0, 1), value=mask_share), schedule)
 
 
 def absorbing_noise(vocab_size: int, schedule: Schedule = linear) -> NoiseProcess:
-    """A redrawn token becomes the mask, whose id is `vocab_size`, and so stays masked."""
+    """Return the process in which a redrawn token becomes the mask (id V), and so stays masked."""
     return mixed_noise(vocab_size, 1.0, schedule)
 
 
 def d3pm_bound(
     noise: NoiseProcess, denoise: Callable[[Tensor, float], Tensor], x0: Tensor, steps: int, generator: torch.Generator
 ) -> Tensor:
-    """(B, steps): one draw of each term of the bound on -log p(x0), in nats, from the least noisy step on.
+    """Return (B, steps): one draw of each term KL(q(xs | xt, x0) || p(xs | xt)) of D3PM's negative ELBO, in nats.
 
-    `denoise(xt, t)` gives the logits (B, L, V) of the clean tokens. The first term is -log p(x0 | xt), since q is sure
-    of x0 at s = 0. The prior's term is zero, since a(1) = 0.
+    `denoise(xt, t)` gives the logits (B, L, V) of the clean tokens. The terms start from the least noisy step, whose
+    term is -log p(x0 | xt), since q is sure of x0 at s = 0. The prior's term is zero, since a(1) = 0.
     """
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")

@@ -20,7 +20,7 @@ SCHEDULES: dict[str, Schedule] = {"linear": linear, "cosine": cosine}
 
 
 def require_schedule(schedule: Schedule) -> None:
-    """A schedule may be a user's. One that stops short would give a loss that is no bound."""
+    """Raise unless `schedule` falls from a(0) = 1 to a(1) = 0. One that stops short gives a loss that is no ELBO."""
     t = torch.linspace(0, 1, 101, dtype=torch.float64)
     try:
         kept, _ = value_and_slope(schedule, t)
@@ -31,7 +31,7 @@ def require_schedule(schedule: Schedule) -> None:
 
 
 def value_and_slope(schedule: Schedule, t: Tensor) -> tuple[Tensor, Tensor]:
-    """a(t), and a'(t) by autograd."""
+    """Return a(t) and its derivative a'(t), by autograd."""
     with torch.inference_mode(False), torch.enable_grad():
         t = t.clone().requires_grad_()
         clean = schedule(t)
@@ -40,17 +40,17 @@ def value_and_slope(schedule: Schedule, t: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def mask_rate_and_weight(schedule: Schedule, t: Tensor) -> tuple[Tensor, Tensor]:
-    """The mask rate 1 - a(t) and the bound's weight -a'(t) / (1 - a(t))."""
+    """Return the mask rate 1 - a(t), and the ELBO's weight -a'(t) / (1 - a(t))."""
     clean, slope = value_and_slope(schedule, t)
     return 1 - clean, -slope / (1 - clean).clamp_min(1e-12)
 
 
 def stratified_times(count: int, generator: torch.Generator) -> Tensor:
-    """`count` times, each uniform on [0, 1), that together cover the interval evenly."""
+    """Draw `count` times, each uniform on [0, 1), that together cover the interval evenly."""
     offset = torch.rand((), generator=generator, dtype=torch.float64)
     return (offset + torch.arange(count, dtype=torch.float64) / count) % 1
 
 
 def times_for_draws(rows: int, draws: int, generator: torch.Generator) -> Tensor:
-    """(draws, rows): uniform times such that each row meets every one of `draws` equal strata."""
+    """Draw uniform times (draws, rows), such that each row has one in each of `draws` equal strata."""
     return (torch.arange(draws)[:, None] + stratified_times(rows, generator)) / draws

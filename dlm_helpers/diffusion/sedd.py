@@ -21,6 +21,8 @@ MOST_KEPT = 1 - 1e-6
 
 @dataclass(frozen=True)
 class ScoreNoise:
+    """SEDD's forward process, absorbing or uniform, in closed form: it needs no (V, V) matrix."""
+
     kind: str  # one of NOISES
     vocab_size: int  # V
     mask_id: int
@@ -31,28 +33,28 @@ class ScoreNoise:
 
     @property
     def token_chance(self) -> float:
-        """The chance that a redrawn token becomes one particular token."""
+        """Return the probability that a redrawn token becomes one particular token, other than the mask."""
         return 1 / self.vocab_size if self.kind == "uniform" else 0.0
 
     def prior(self, xt: Tensor) -> Tensor:
-        """The chance that a redrawn token becomes xt."""
+        """Return the probability that a redrawn token becomes xt, in the shape of xt."""
         return torch.where(xt == self.mask_id, float(self.kind == "absorbing"), self.token_chance)
 
     def corrupt(self, batch: Batch, kept: Tensor, generator: torch.Generator) -> Tensor:
-        """A draw of xt, at each row's a = `kept` (B,). Draws go column by column, so that padding changes none."""
+        """Draw xt (B, L) at each row's a = `kept` (B,). Draws go column by column, so padding changes none."""
         redraw, which = torch.rand(*batch.x0.shape[::-1], 2, generator=generator).transpose(0, 2).to(batch.x0.device)
         noise = (which * self.vocab_size).long().clamp_max(self.vocab_size - 1) if self.token_chance else self.mask_id
         return torch.where((redraw >= kept[:, None]) & batch.scored, noise, batch.x0)
 
     def log_scores(self, outputs: Tensor, xt: Tensor, kept: Tensor) -> Tensor:
-        """A network's outputs (..., V) as log s. Outputs of zero give the true scores of uniformly random text."""
+        """Turn a network's outputs (..., V) into log s. Outputs of zero give the true scores of uniform text."""
         outputs = outputs[..., : self.vocab_size].float()
         if self.kind == "absorbing":
             return outputs + (kept.logit() - math.log(self.vocab_size))[..., None]
         return outputs.scatter(-1, xt.clamp(0, self.vocab_size - 1)[..., None], 0.0)  # staying put has the ratio 1
 
     def prior_term(self) -> float:
-        """KL(q(x1 | x0) || p(x1)) for one token, where p(x1) is what the noise makes of a uniformly random token."""
+        """Return KL(q(x1 | x0) || p(x1)) for one token, where p(x1) is a uniformly random token after noise."""
         p = LEAST_KEPT / self.vocab_size + (1 - LEAST_KEPT) * self.token_chance
         other = (1 - LEAST_KEPT) * self.token_chance
         own = LEAST_KEPT + other
@@ -60,7 +62,7 @@ class ScoreNoise:
 
 
 def score_entropy(log_s: Tensor, xt: Tensor, x0: Tensor, kept: Tensor, noise: ScoreNoise) -> Tensor:
-    """(N,): the sum over tokens y of  s - r log s + r (log r - 1),  where r = q(y | x0) / q(xt | x0).
+    """Return (N,): the sum over tokens y of  s - r log s + r (log r - 1),  where r = q(y | x0) / q(xt | x0).
 
     log_s is (N, V), and the rest are (N,). r takes only two values, one for y = x0 and one for every other token.
     """
@@ -73,7 +75,10 @@ def score_entropy(log_s: Tensor, xt: Tensor, x0: Tensor, kept: Tensor, noise: Sc
 
 
 def sedd_nats(network: Network, batch: Batch, t: Tensor, kind: str, schedule: Schedule, rng: torch.Generator) -> Tensor:
-    """(B,): one draw of the bound at the times t (B,): the score entropy at the noise's rate, and the prior's term."""
+    """Return (B,): one draw of SEDD's negative ELBO at the times t (B,).
+
+    It is the sum over positions of  (the rate of jumps into xt) * score entropy + the prior's term.
+    """
     noise = ScoreNoise(kind, batch.end_id + 1, batch.mask_id)
     x0 = batch.x0
     value, slope = value_and_slope(schedule, t)
@@ -95,27 +100,27 @@ def sedd_nats(network: Network, batch: Batch, t: Tensor, kind: str, schedule: Sc
 def sedd_loss(
     network: Network, batch: Batch, generator: torch.Generator, noise: str = "absorbing", schedule: Schedule = linear
 ) -> Tensor:
-    """One draw of the bound, for each scored token. The tokens are the ids up to the batch's end token."""
+    """Return one draw of SEDD's negative ELBO, in nats per scored token. The vocabulary ends at the end token."""
     t = stratified_times(len(batch.x0), generator)
     return sedd_nats(network, batch, t, noise, schedule, generator).sum() / batch.scored.sum().clamp_min(1)
 
 
 def flat_ended(t: Tensor) -> Tensor:
-    """The schedule for scoring. It lingers at both ends, where the linear one's weights are huge."""
+    """Return a(t) = cos(pi t / 2)^2, for evaluation. It lingers at both ends, where linear's weights are huge."""
     return torch.cos(torch.pi / 2 * t) ** 2
 
 
 def sedd_bound(
     network: Network, batch: Batch, generator: torch.Generator, noise: str = "absorbing", draws: int = 1
 ) -> Tensor:
-    """(B,): an unbiased estimate of the bound on -log p(scored tokens | given tokens)."""
+    """Return (B,): an unbiased estimate of SEDD's negative ELBO, averaged over `draws`."""
     times = times_for_draws(len(batch.x0), draws, generator)
     return torch.stack([sedd_nats(network, batch, t, noise, flat_ended, generator) for t in times]).mean(0)
 
 
 @dataclass(frozen=True)
 class ScoreModel:
-    """A trained network as the decoders want it. `outputs(xt, t)` is a pass under full attention, with no cache."""
+    """Adapts a score network to the decoders. `outputs(xt, t)` is one pass under full attention, with no cache."""
 
     outputs: Callable[[Tensor, Tensor], Tensor]
     noise: ScoreNoise
@@ -131,12 +136,12 @@ class ScoreModel:
         return self.noise.vocab_size
 
     def log_scores(self, xt: Tensor, t: float) -> Tensor:
-        """xt (B, L) -> log s (B, L, V), at the noise level t."""
+        """Return log s (B, L, V) for xt (B, L), at the noise level t."""
         outputs = self.outputs(xt, torch.full((len(xt),), t))
         return self.noise.log_scores(outputs, xt.to(outputs.device), outputs.new_tensor(1 - t))
 
     def denoise(self, xt: Tensor) -> Tensor:
-        """Under absorbing noise the scores are the clean token's odds, and the share of masks stands in for t."""
+        """Return the logits of x0 (B, L, V), which absorbing scores give. The share of masks stands in for t."""
         if not self.absorbing:
             raise ValueError("uniform noise has no masks to reveal; decode it with TauLeaping")
         share = (xt == self.noise.mask_id).sum(1) / (xt >= 0).sum(1)

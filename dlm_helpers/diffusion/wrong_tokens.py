@@ -9,12 +9,12 @@ from .batch import Batch, Network
 from .objectives import TokenLoss, add_masks, token_losses
 from .schedules import stratified_times
 
-OWN_GUESS_ROWS = 1 / 3
-UNMASKED_ROWS = 0.15  # finished drafts, as `revise` meets them
+OWN_GUESS_ROWS = 1 / 3  # the share of rows whose errors are the network's own samples
+UNMASKED_ROWS = 0.15  # the share of rows with no masks, like the finished drafts that `revise` is given
 
 
 def fill_in_guesses(logits: Tensor, xt: Tensor, masked: Tensor, block_size: int, generator: torch.Generator) -> Tensor:
-    """What a hasty decoder would do: draw tokens for a random number of each block's masks, the surest first."""
+    """Sample tokens at a random number of each block's masks, the most confident first, as a hasty decoder would."""
     p = logits.softmax(-1, dtype=torch.float32)
     draws = torch.rand(len(p), 1, generator=generator).to(p.device)
     guesses = xt.masked_scatter(masked, (p.cumsum(-1) < draws).sum(-1).clamp_max(p.shape[-1] - 1))
@@ -33,10 +33,10 @@ def add_wrong_tokens(
     block_size: int,
     generator: torch.Generator,
 ) -> Tensor:
-    """xt with errors where it is `live`: the network's own guesses in a third of the rows, and random ones in the rest.
+    """Return xt with errors where `live` (B, L) is True: the network's own samples, or else random tokens.
 
-    A random error is a token from elsewhere in the batch. Up to the share `most` of a row's visible tokens get one.
-    `predict(rows, masked)` gives the logits (N, V) at those rows' masks.
+    A third of the rows get samples, from the logits (N, V) that `predict(rows, masked)` gives at their masks. In each
+    other row, up to the share `most` of the visible tokens are replaced by tokens from elsewhere in the batch.
     """
     own = slice(round(len(xt) * OWN_GUESS_ROWS))
     masked = xt == batch.mask_id
@@ -61,7 +61,10 @@ def editing_loss(
     wrong_tokens: float = 0.3,
     token_loss: TokenLoss = token_losses,
 ) -> Tensor:
-    """The mean of -log p(x0[i] | xt) over all scored positions, masked or not. Unlike MDLM's loss, it is no bound."""
+    """Return the mean of -log p(x0[i] | xt) over all scored i, masked or not, where xt also has wrong tokens.
+
+    Unlike MDLM's loss, it is not an ELBO.
+    """
     rate = (stratified_times(len(batch.x0), generator) - UNMASKED_ROWS) / (1 - UNMASKED_ROWS)
     xt, _ = add_masks(batch, rate, generator)
     sees = batch.full_attention
