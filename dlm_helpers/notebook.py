@@ -24,11 +24,16 @@ from .training.recipes import DRAFTER_STEPS, RECIPES, stages_of
 T = TypeVar("T")
 
 
+def describe_training(objective: str, task: str | None) -> str:
+    return f"objective={objective!r} on {f'the {task} task' if task else 'text'}"
+
+
 class NotebookRun:
+    """Holds a notebook's preset, device, seed and output folder. Further `parameters` are saved with its rows."""
+
     def __init__(
         self, name: str, preset: str, device: str | None, seed: int, output_dir: str | None, **parameters: Any
     ) -> None:
-        """`parameters` are the notebook's own, to be recorded with its results."""
         if preset not in PRESETS:
             raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
         self.name = name
@@ -51,10 +56,11 @@ class NotebookRun:
         settle_progress_bars()
 
     def pick(self, quick: T, default: T, full: T) -> T:
+        """Return the value for this run's preset."""
         return {"quick": quick, "default": default, "full": full}[self.preset]
 
     def model(self, name: str, instead: str | None = None) -> Model:
-        """The shipped checkpoint or, at the `full` preset, one retrained by its recipe. Or a user's, `instead`."""
+        """Load the user's checkpoint `instead`, or else the shipped one, which the `full` preset retrains."""
         if instead:
             return self.checkpoint(instead, RECIPES[name].objective, RECIPES[name].task)
         if self.preset != "full":
@@ -67,14 +73,14 @@ class NotebookRun:
         return model
 
     def folder_of(self, name: str) -> Path:
-        """Of the shipped checkpoint or, at the `full` preset, of one retrained by its recipe."""
+        """Return the folder of the shipped checkpoint or, at the `full` preset, of one retrained by its recipe."""
         if self.preset != "full":
             return CHECKPOINTS / name
         self.model(name)
         return self.folder / stages_of(name)[-1]
 
     def adapted(self, name: str) -> Model | None:
-        """Shipped adapters on their base, in int8 on a CPU. As `published`, it is None if the base cannot be had."""
+        """Load shipped adapters on their base model, in int8 on a CPU. Return None if the base is unavailable."""
         checkpoint = DRAFTED_CHECKPOINTS.get(name, name)
         dtype = "int8" if self.device.type == "cpu" else "float32"
         if self.preset != "full":
@@ -89,19 +95,19 @@ class NotebookRun:
         return self.published(str(folder), str(drafter), dtype)
 
     def checkpoint(self, source: str, objective: str, task: str | None = None) -> Model:
-        """A user's checkpoint, which must be of the kind that the notebook is about."""
+        """Load a user's checkpoint, and raise unless it has the objective and task that the notebook is about."""
         model = load(source, self.device, dtype="float32")
-        if (found := (model.recipe.objective, model.recipe.task)) != (objective, task):
-            kinds = (
-                f"objective={its!r} on {f'the {on} task' if on else 'text'}" for its, on in ((objective, task), found)
-            )
-            raise ValueError(
-                "this notebook needs a model trained with {}, but {source} has {}".format(*kinds, source=source)
-            )
+        recipe = model.recipe
+        if (recipe.objective, recipe.task) != (objective, task):
+            needed, found = describe_training(objective, task), describe_training(recipe.objective, recipe.task)
+            raise ValueError(f"this notebook needs a model trained with {needed}, but {source} has {found}")
         return model
 
     def published(self, name: str, drafter: str | None = None, dtype: str = "float32") -> Model | None:
-        """A model that needs a download, or None and a note. `$DLM_REQUIRE_DOWNLOADS` makes that an error."""
+        """Load a model that needs a download, or print why not and return None.
+
+        If `$DLM_REQUIRE_DOWNLOADS` is set, a model that is unavailable is an error.
+        """
         try:
             return load(name, "cpu" if dtype == "int8" else self.device, dtype=dtype, drafter=drafter)
         except (ConnectionError, ModuleNotFoundError) as error:
@@ -111,7 +117,7 @@ class NotebookRun:
             return None
 
     def function(self, reference: str | None, otherwise: Callable[..., Any]) -> Callable[..., Any]:
-        """The function that a parameter names as `my.py:name`, if it names one."""
+        """Return the function that a parameter names as `my.py:name`, or `otherwise` if it names none."""
         return load_function(reference) if reference else otherwise
 
     def record(self, metrics: Mapping[str, Any], data: object, **conditions: Any) -> None:

@@ -10,7 +10,7 @@ from ..model import Model, load
 from ..text.messages import Message
 from .options import add_command, add_device_flag, expanded
 
-USUAL_ROOM = 512  # tokens kept for the answer of a model that was not trained on answers of its own
+DEFAULT_ANSWER_TOKENS = 512  # the room kept for an answer, if training recorded no longest one
 
 
 def add_commands(commands: Any) -> None:
@@ -31,16 +31,16 @@ def takes_messages(model: Model, system: str | None) -> bool:
     return not model.task and ((model.tokenizer.chats and not is_base) or model.traits.answers)
 
 
-def has_seen_history(model: Model) -> bool:
-    """Return whether it knows what to make of earlier turns. An earlier version recorded only the data's columns."""
+def trained_on_history(model: Model) -> bool:
+    """Return whether the model can use earlier turns. Older checkpoints record only the data's columns."""
     if not model.traits.answers:
         return True
     data = model.training["data"]
     return bool(data.get("has_history", "columns" not in data or data["columns"].keys() & {"messages", "history"}))
 
 
-def make_room(model: Model, system: list[Message], turns: list[Message], budget: int) -> None:
-    """Forget the oldest turns while the next answer would not fit."""
+def drop_old_turns(model: Model, system: list[Message], turns: list[Message], budget: int) -> None:
+    """Remove the oldest of `turns`, in place, until an answer of `budget` tokens fits the context."""
     while len(turns) > 1 and len(model.encode_prompt(system + turns)) + budget > model.runner.context:
         del turns[:2]
         print("(The oldest turn was dropped, to fit the context.)", file=sys.stderr)
@@ -57,7 +57,8 @@ def chat_command(args: argparse.Namespace) -> int:
     if args.system and not converses:
         raise ValueError("this model reads each line by itself, so it takes no --system")
     budget = args.max_new_tokens
-    room = budget or model.training.get("data", {}).get("longest_answer") or min(USUAL_ROOM, model.runner.context // 2)
+    longest_answer = model.training.get("data", {}).get("longest_answer")
+    room = budget or longest_answer or min(DEFAULT_ANSWER_TOKENS, model.runner.context // 2)
     options = {"temperature": args.temperature, "decoder": args.decoder}
     model.stream("" if not model.task else model.example_prompts(1)[0], budget, **options)  # refuses a bad flag now
 
@@ -78,7 +79,7 @@ def chat_command(args: argparse.Namespace) -> int:
         asked = [*turns, {"role": "user", "content": line}]
         try:
             if converses:
-                make_room(model, system, asked, room)
+                drop_old_turns(model, system, asked, room)
             out = model.watch(system + asked if converses else line, budget, **options)
             answer = out.text
             if converses and out.finish_reason == "length":
@@ -88,4 +89,4 @@ def chat_command(args: argparse.Namespace) -> int:
         except ValueError as error:
             print(harmless(f"dlm: {error}"), file=sys.stderr)
             continue
-        turns = [*asked, {"role": "assistant", "content": answer}] if converses and has_seen_history(model) else []
+        turns = [*asked, {"role": "assistant", "content": answer}] if converses and trained_on_history(model) else []

@@ -27,7 +27,7 @@ LONGEST_SOCKET_FOLDER = 90  # bytes; a socket's whole path has about 104
 
 
 def find_notebooks(wanted: Sequence[str]) -> list[Path]:
-    """By number (`7`, `07`), name or path. None wanted means all."""
+    """Return the notebooks given by number (`7`, `07`), name or path, or all shipped ones if `wanted` is empty."""
     shipped = sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
     found = []
     for name in wanted:
@@ -39,7 +39,7 @@ def find_notebooks(wanted: Sequence[str]) -> list[Path]:
 
 
 def defaults_of(notebook: Path) -> dict[str, Any]:
-    """The names and literal values in the notebook's `parameters` cell."""
+    """Return the names in the notebook's `parameters` cell, each with its value, or None if that is not a literal."""
     cells = [cell for cell in nbformat.read(notebook, 4).cells if "parameters" in cell.metadata.get("tags", ())]
     defaults = {}
     for node in (node for cell in cells for node in ast.parse(cell.source).body):
@@ -52,8 +52,8 @@ def defaults_of(notebook: Path) -> dict[str, Any]:
     return defaults
 
 
-def typed_like(default: Any, name: str, text: str) -> Any:
-    """A parameter takes the type of its default, so that the prompt `2024` stays a string."""
+def parse_parameter(default: Any, name: str, text: str) -> Any:
+    """Convert `text` to the type of the parameter's default, so that the prompt `2024` stays a string."""
     if default is None or isinstance(default, str):
         return text
     try:
@@ -83,7 +83,7 @@ def own_kernel() -> Iterator[None]:
 
 
 def execute(notebook: Path, target: Path, parameters: dict[str, Any]) -> None:
-    """The kernel is reached through private socket files, where the system has them, and not through open ports."""
+    """Run a notebook into `target`. Its kernel uses private socket files where it can, and not open ports."""
     bar = {"desc": notebook.stem, "leave": False} if sys.stderr.isatty() else False
     with tempfile.TemporaryDirectory() as folder:
         fits = os.name == "posix" and len(os.fsencode(folder)) < LONGEST_SOCKET_FOLDER
@@ -103,6 +103,7 @@ def mark_as_run(target: Path) -> None:
 
 
 def is_untouched_run(target: Path) -> bool:
+    """Return whether `target` is an executed notebook whose cells have not been edited since."""
     try:
         notebook = nbformat.read(target, 4)
     except (ValueError, AttributeError, nbformat.ValidationError):
@@ -111,7 +112,7 @@ def is_untouched_run(target: Path) -> bool:
 
 
 def run_notebooks(notebooks: Sequence[Path], given: dict[str, str], preset: str | None, out: Path) -> list[Path]:
-    """Execute each into `out`, from the caller's folder, and return those that failed. A failed one is kept too."""
+    """Execute each notebook into `out`, from the current folder. Return those that failed, which are saved too."""
     defaults = {notebook: defaults_of(notebook) for notebook in notebooks}
     known = list(dict.fromkeys(name for names in defaults.values() for name in names))
     if unknown := [name for name in given if name not in known]:
@@ -127,7 +128,9 @@ def run_notebooks(notebooks: Sequence[Path], given: dict[str, str], preset: str 
     plans = {}
     for notebook, names in defaults.items():
         texts = {"output_dir": str(out / notebook.stem), **({"preset": preset} if preset else {}), **given}
-        plans[notebook] = {name: typed_like(names[name], name, text) for name, text in texts.items() if name in names}
+        plans[notebook] = {
+            name: parse_parameter(names[name], name, text) for name, text in texts.items() if name in names
+        }
 
     out.mkdir(parents=True, exist_ok=True)
     failed = []
@@ -150,6 +153,22 @@ def run_notebooks(notebooks: Sequence[Path], given: dict[str, str], preset: str 
     return failed
 
 
+def tidy_outputs(outputs: list[Any], execution_count: int) -> list[Any]:
+    """Return a cell's outputs as they are committed: streams joined, and each picture in one format."""
+    tidied: list[Any] = []
+    for output in outputs:
+        if "image/png" in output.get("data", {}):
+            output.data.pop("image/jpeg", None)  # Pillow's lossy copy of the same picture
+        if output.output_type == "execute_result":
+            output.execution_count = execution_count
+        if output.output_type == "stream":
+            if tidied and tidied[-1].get("name") == output.name:
+                output.text = tidied.pop().text + output.text
+            output.text = re.sub(r"[^\n]*\r(?=[^\n])", "", output.text)  # a progress bar's last state only
+        tidied.append(output)
+    return tidied
+
+
 def publish(executed: Path) -> None:
     """Replace a committed notebook and its figures with a finished run's, less the run's own bookkeeping."""
     notebook = nbformat.read(executed, 4)
@@ -159,18 +178,7 @@ def publish(executed: Path) -> None:
         cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}
     for count, cell in enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1):
         cell.execution_count = count
-        outputs = list[Any]()
-        for output in cell.outputs:
-            if "image/png" in output.get("data", {}):
-                output.data.pop("image/jpeg", None)  # Pillow's lossy copy of the same picture
-            if output.output_type == "execute_result":
-                output.execution_count = count
-            if output.output_type == "stream" and outputs and outputs[-1].get("name") == output.name:
-                output.text = outputs.pop().text + output.text
-            if output.output_type == "stream":
-                output.text = re.sub(r"[^\n]*\r(?=[^\n])", "", output.text)  # a progress bar's last state only
-            outputs.append(output)
-        cell.outputs = outputs
+        cell.outputs = tidy_outputs(cell.outputs, count)
     write_atomically(NOTEBOOKS / executed.name, (nbformat.writes(notebook) + "\n").encode())
     for stale in FIGURES.glob(f"{executed.name[:2]}_*"):
         stale.unlink()
@@ -180,7 +188,7 @@ def publish(executed: Path) -> None:
 
 
 def lab_folder() -> Path:
-    """The checkout or, for an installed package, a copy in `./dlm-notebooks`. Files already there are left alone."""
+    """Return the checkout or, for an installed package, a copy in `./dlm-notebooks`. No file there is replaced."""
     if IN_CHECKOUT:
         return ROOT
     copy = Path("dlm-notebooks")

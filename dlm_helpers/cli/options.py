@@ -19,7 +19,7 @@ def add_command(commands: Any, name: str, command: Command, summary: str) -> arg
 
 
 def expanded(text: str) -> Path:
-    """A shell leaves the ~ of --out=~/runs alone."""
+    """Return the path with `~` expanded, which a shell does not do in --out=~/runs."""
     return Path(text).expanduser()
 
 
@@ -39,6 +39,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def data_in(args: argparse.Namespace) -> Data | str | None:
+    """Return the data that the command line names, as a `Data` if any flag describes it."""
     if unknown := [part for part, _ in args.column if part not in USUAL_NAMES]:
         raise ValueError(f"--column's PART is one of {', '.join(USUAL_NAMES)}, not {unknown[0]!r}")
     details: dict[str, Any] = {

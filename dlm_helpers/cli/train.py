@@ -60,7 +60,9 @@ def train_command(args: argparse.Namespace) -> int:
     settings = {name: getattr(args, name) for name in TRAIN_SETTINGS}
     settings |= {"out": out, "device": args.device, "overwrite": args.overwrite, "compile": args.compile}
     models = train_twins(data_in(args), **settings) if args.twin else (train(data_in(args), **settings),)
-    for model, folder in zip(models, (out, twin_folder(out)) if Ranks.here().leads else (), strict=False):
+    if not Ranks.here().leads:  # under torchrun, only one process reports
+        return 0
+    for model, folder in zip(models, (out, twin_folder(out)), strict=False):
         best = min(model.training["curve"], key=lambda point: point["bits_per_byte"])
         bits = f"{'' if model.recipe.causal else 'at most '}{best['bits_per_byte']:.3f} bits/byte"
         print(f"{model}\nHeld out: {bits}, at step {best['step']}. Saved in {folder}")

@@ -13,8 +13,8 @@ Device = str | torch.device | None
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def resolve_device(device: str | torch.device | None) -> torch.device:
-    """CUDA if there is one, else the CPU, unless `device` says otherwise."""
+def resolve_device(device: Device) -> torch.device:
+    """Return `device`, or by default CUDA if there is one and else the CPU. Raise if it is not available."""
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -30,7 +30,7 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Without bf16 units, bf16 is emulated and several times slower than fp32."""
+    """Return whether the device has bf16 units. Without them, bf16 is emulated and several times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
@@ -41,7 +41,7 @@ def training_dtype(device: torch.device) -> torch.dtype:
 
 
 def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    """The precision to decode in. By default, the half precision that a card has units for (a T4 has no bf16)."""
+    """Return the dtype to decode in: by default a half precision that the GPU has units for, or else fp32."""
     if dtype is None:
         capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
         return torch.bfloat16 if capability >= (8, 0) else torch.float16 if capability >= (7, 0) else torch.float32
@@ -65,7 +65,7 @@ def one_thread() -> Iterator[None]:
 
 
 def proc_lines(name: str) -> list[str]:
-    """Empty where there is no /proc."""
+    """Return the lines of a file under /proc, or none on a system that has no /proc."""
     path = Path("/proc", name)
     return path.read_text().splitlines() if path.exists() else []
 
@@ -76,12 +76,12 @@ def processor_name() -> str:
 
 
 def processor_flags() -> set[str]:
-    """Its instruction sets, where Linux tells them."""
+    """Return the processor's instruction sets, which only Linux reports."""
     return {flag for line in proc_lines("cpuinfo") if line.startswith(("flags", "Features")) for flag in line.split()}
 
 
 def peak_megabytes() -> float | None:
-    """The most memory that this process has held, where Linux tells it."""
+    """Return this process's peak resident memory, or None outside Linux."""
     peaks = [line.split()[1] for line in proc_lines("self/status") if "VmHWM" in line]
     return int(peaks[0]) * 1024 / 1e6 if peaks else None
 
@@ -93,6 +93,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
+    """Return the description of this machine that is stored with a result."""
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "processor": processor_name(),

@@ -15,13 +15,15 @@ SECONDS_TO_ANSWER = 30
 
 @dataclass(frozen=True)
 class PublicFile:
+    """A file on GitHub, pinned by its commit and SHA-256."""
+
     repository: str  # on GitHub, as owner/name
     commit: str
     path: str
     sha256: str
 
     def read(self) -> bytes:
-        """From `$DLM_DATA/OWNER/REPO/PATH` if that variable is set. Otherwise from the cache, after one download."""
+        """Return its bytes: from `$DLM_DATA/OWNER/REPO/PATH` if that is set, or else downloaded once and cached."""
         if folder := os.environ.get("DLM_DATA"):
             path = Path(folder, self.repository, self.path).expanduser()
             if not path.is_file():

@@ -19,13 +19,13 @@ SCRATCH = ".{}.dlm-partial"
 
 
 def new_run_folder(label: str) -> Path:
-    """A path under `runs/` that sorts by time, and that two runs started at once do not share."""
+    """Return a path under `runs/` that sorts by time, and that two runs started at once do not share."""
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{secrets.token_hex(3)}")
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Sole use of a run's folder, cleared of what a killed save left there."""
+    """Lock a run's folder against other processes, and remove what a killed save left there."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / ".lock", timeout=0):
@@ -37,7 +37,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def follow_umask(path: Path) -> None:
-    """`safetensors` makes its files private. Give one the mode that any other new file beside it gets."""
+    """Give a file the mode that any new file beside it gets, since `safetensors` makes its files private."""
     probe = path.with_name(f"{path.name}.mode")
     probe.touch()
     shutil.copymode(probe, path)
@@ -46,7 +46,7 @@ def follow_umask(path: Path) -> None:
 
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
-    """Give an empty folder beside `path`, in which to prepare it. What a killed process left there is removed."""
+    """Yield an empty folder beside `path`, in which to prepare it. What a killed process left there is removed."""
     scratch = path.with_name(SCRATCH.format(path.name))
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
@@ -58,7 +58,7 @@ def scratch_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` once it is whole and on the disk.
+    """Yield a file to write, which atomically replaces `path` once it is whole and on the disk.
 
     It has a folder to itself, since a library may put temporary files of its own beside it.
     """
@@ -76,7 +76,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """Atomically, and with no second copy in memory, except of tied weights."""
+    """Write a safetensors file atomically, with no second copy in memory, except of tied weights."""
     owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}
     alone = set(owners.values())
     separate = {name: tensor.to("cpu", copy=name not in alone).contiguous() for name, tensor in tensors.items()}
@@ -88,7 +88,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
 
 
 def read_tensors(path: Path, copy: bool = True) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A safetensors file's tensors, copied into memory or else mapped, and its metadata."""
+    """Return a safetensors file's tensors and metadata. Without `copy`, the tensors are memory-mapped."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing")
     try:

@@ -13,6 +13,7 @@ STORED_PREFIX = "custom "
 
 
 def is_reference(text: object) -> bool:
+    """Return whether `text` names a function as `my.py:name`."""
     return isinstance(text, str) and text.rpartition(":")[0].endswith(".py")
 
 
@@ -33,33 +34,36 @@ def load_function(reference: str) -> Callable[..., Any]:
     return function
 
 
-def fields_of(settings: object) -> str:
-    return type(settings).__name__ + describe(vars(settings))
+def fingerprint_fields(settings: object) -> str:
+    return type(settings).__name__ + fingerprint(vars(settings))
 
 
-def describe(value: object, depth: int = 3) -> str:
-    """A function's code, with the plain values and functions that it refers to. Other objects give only their type."""
+def fingerprint(value: object, depth: int = 3) -> str:
+    """Return text that changes with a function's code, and with the plain values and functions that it refers to.
+
+    Other objects give only their type. Checkpoints store a hash of this text, so its form must not change.
+    """
     if value is None or isinstance(value, int | float | str):
         return repr(value)
     if depth and isinstance(value, list | tuple | dict):
-        return repr([describe(each, depth - 1) for each in (value.items() if isinstance(value, dict) else value)])
+        return repr([fingerprint(each, depth - 1) for each in (value.items() if isinstance(value, dict) else value)])
     if isinstance(value, partial):
         keywords = value.keywords
         if (getattr(value.func, "__module__", None) or "").startswith("dlm_helpers."):  # ours may take a decoder
-            keywords = {key: fields_of(each) if is_dataclass(each) else each for key, each in keywords.items()}
-        return describe(value.func, depth) + describe([*value.args, *keywords.items()])
+            keywords = {key: fingerprint_fields(each) if is_dataclass(each) else each for key, each in keywords.items()}
+        return fingerprint(value.func, depth) + fingerprint([*value.args, *keywords.items()])
     if depth and inspect.isfunction(value) and not (value.__module__ or "").startswith(("dlm_helpers.", "torch.")):
         code = value.__code__
         found = inspect.getclosurevars(value)
         used = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *code.co_consts]
         used += [each for _, each in sorted({**found.globals, **found.nonlocals}.items())]
-        return repr([code.co_code, code.co_names, *(describe(each, depth - 1) for each in used)])
+        return repr([code.co_code, code.co_names, *(fingerprint(each, depth - 1) for each in used)])
     if inspect.iscode(value):
-        return repr([value.co_code, value.co_names, *map(describe, value.co_consts)])
+        return repr([value.co_code, value.co_names, *map(fingerprint, value.co_consts)])
     return getattr(value, "__qualname__", type(value).__name__)
 
 
 def stored_name(function: Callable[..., Any]) -> str:
-    """What a checkpoint records. It changes with the code, so that a run is not continued under another loss."""
+    """Return a function's name and hash, which a checkpoint records so that a run never resumes with another loss."""
     name = getattr(function.func if isinstance(function, partial) else function, "__name__", type(function).__name__)
-    return f"{STORED_PREFIX}{name} {hashlib.sha256(describe(function).encode()).hexdigest()[:12]}"
+    return f"{STORED_PREFIX}{name} {hashlib.sha256(fingerprint(function).encode()).hexdigest()[:12]}"

@@ -1,4 +1,4 @@
-"""What models and data sets from the Hugging Face hub have in common."""
+"""Telling a Hugging Face hub name from a path, and preparing to import Hugging Face's libraries."""
 
 import re
 import warnings
@@ -16,12 +16,13 @@ FILE_SUFFIX = re.compile(
 
 
 def settle_progress_bars() -> None:
-    """Hugging Face's libraries import this, which in a notebook with no widgets warns about them."""
+    """Import `tqdm.auto` silently. Hugging Face's libraries import it, and it warns in a notebook with no widgets."""
     with warnings.catch_warnings(action="ignore"):
         import tqdm.auto  # noqa: F401
 
 
 def require_extra(package: str = "transformers", who: str = "published models need") -> None:
+    """Raise unless `package`, which the `pretrained` extra installs, can be imported. `who` opens the message."""
     settle_progress_bars()
     if find_spec(package) is None:
         raise ModuleNotFoundError(

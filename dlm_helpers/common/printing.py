@@ -1,31 +1,28 @@
-"""Printing text that came from a user's files or from a model."""
+"""Formatting results as Markdown, and escaping text that came from a user's files or from a model."""
 
 import re
 import string
 from collections.abc import Sequence
 from typing import Any
 
+from tabulate import tabulate
+
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
+MARKUP = re.compile(f"(?![-+.,'])[{re.escape(string.punctuation)}]")  # punctuation that Markdown may act on
 
 
 def harmless(text: str) -> str:
-    """Spell out control characters, so that none reaches a terminal."""
+    """Escape control characters, so that none reaches a terminal."""
     return CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
 
 
 def markdown_table(rows: Sequence[dict[str, str]]) -> str:
-    columns = dict.fromkeys(column for row in rows for column in row)
-    widths = {column: max(len(column), *(len(row.get(column, "")) for row in rows)) for column in columns}
-    header = {column: column for column in widths}
-    rule = {column: "-" * width for column, width in widths.items()}
-    lines = (
-        " | ".join(row.get(column, "").ljust(width) for column, width in widths.items())
-        for row in (header, rule, *rows)
-    )
-    return "\n".join(f"| {line} |" for line in lines)
+    """Return the rows as a left-aligned table, with a column for each key. Cells stay text; a missing one is empty."""
+    return tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True)
 
 
 def with_range(interval: Sequence[float], form: str, unit: str = "") -> str:
+    """Format (estimate, low, high) as "estimate (low to high)", each by the format spec `form`."""
     middle, low, high = interval
     return f"{middle:{form}}{unit} ({low:{form}} to {high:{form}})"
 
@@ -36,9 +33,5 @@ def describe_hardware(hardware: dict[str, Any]) -> str:
 
 
 def as_text(name: str) -> str:
-    """Markdown shows it as it is."""
-    return re.sub(
-        f"(?![-+.,' ])[{re.escape(string.punctuation)}]",
-        lambda found: f"\\{found[0]}",
-        harmless(" ".join(name.split())),
-    )
+    """Return `name` on one line, escaped so that Markdown shows it literally."""
+    return MARKUP.sub(r"\\\g<0>", harmless(" ".join(name.split())))

@@ -18,7 +18,7 @@ print("\\n" + json.dumps(result))
 def run_child(
     command: Sequence[object], given: str = "", seconds: float | None = None, environment: Mapping[str, str] = {}
 ) -> subprocess.CompletedProcess[str]:
-    """With `given` as its input. After `seconds` it is killed, which is a `TimeoutError`."""
+    """Run a command with `given` as its input, and capture its output. After `seconds`, raise `TimeoutError`."""
     try:
         return subprocess.run(
             list(map(str, command)),
@@ -43,7 +43,7 @@ def call_in_child(function: Callable[..., Any], environment: Mapping[str, str] =
 
 
 def run_attached(command: Sequence[str]) -> int:
-    """On this terminal, until it ends. Ctrl-C reaches it too, and it decides what to do."""
+    """Run a command on this terminal, and return its exit status. Ctrl-C is left for the child to handle."""
     with subprocess.Popen(command) as child:
         while True:
             with suppress(KeyboardInterrupt):

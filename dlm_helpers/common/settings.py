@@ -1,4 +1,4 @@
-"""Settings that are stored as JSON."""
+"""Checks on a user's settings, which are held in dataclasses and stored as JSON."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ def make_plain(settings: Any) -> None:
 
 
 def require_known(settings: Mapping[str, Any], kind: Any) -> None:
-    """They must be fields of the dataclass `kind`."""
+    """Raise unless every key of `settings` is a field of the dataclass `kind`."""
     known = [field.name for field in fields(kind)]
     if unknown := settings.keys() - set(known):
         raise ValueError(f"there is no setting {min(unknown)!r}; the settings are: {', '.join(known)}")
@@ -30,4 +30,4 @@ def require_positive(name: str, value: Any, or_zero: bool = False) -> None:
 
 
 class NotRegistered(ValueError):
-    """A name that no table has, perhaps because the code that adds it has not been run."""
+    """Raised for an unknown task or objective, perhaps because the code that registers it has not been run."""

@@ -1,4 +1,4 @@
-"""Where the notebooks and checkpoints that come with the package are, in a checkout or in an installed wheel."""
+"""Where the shipped notebooks and checkpoints are, in a checkout or an installed wheel, and where the cache is."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ PRESETS = ("quick", "default", "full")
 
 
 def find_checkpoint(source: str | os.PathLike[str]) -> Path:
-    """A string that is exactly a shipped name means that checkpoint. `./name`, or any `Path`, means the folder."""
+    """Return a checkpoint's folder. A string that is a shipped name means that one; `./name` or a `Path` does not."""
     names = sorted([*(folder.name for folder in CHECKPOINTS.glob("*") if folder.is_dir()), *DRAFTED_CHECKPOINTS])
     if isinstance(source, str) and source in names:
         return CHECKPOINTS / DRAFTED_CHECKPOINTS.get(source, source)

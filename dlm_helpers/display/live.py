@@ -13,27 +13,27 @@ from rich.text import Text
 
 from ..common.printing import harmless
 from ..model.forms import Frame
-from .canvas import FAINT, FILLS, INK
+from .animation import FAINT, FILLS, INK
 
 SHORTEST_FRAME = 0.005  # seconds. Jupyter drops output that comes faster
-SKETCH_FRAME = 0.08  # seconds for which a drafter's pass is shown
-Draw = Callable[[Frame, int], None]  # also given how much of the settled text was there before
+DRAFTER_FRAME = 0.08  # seconds for which a drafter's pass is shown
+Draw = Callable[[Frame, int], None]  # draws a frame, given how many settled characters were shown before
 
 
 class Interrupted(KeyboardInterrupt):
-    """With the text that was settled by then."""
+    """A `KeyboardInterrupt` that carries the text that was final by then."""
 
     def __init__(self, text: str) -> None:
         self.text = text
 
 
-def pieces_of(frame: Frame, old: int) -> list[tuple[str, str]]:
-    """Each with a key of FILLS."""
+def styled_parts(frame: Frame, old: int) -> list[tuple[str, str]]:
+    """Return the frame's old, new and drafted text, each with its key in FILLS."""
     texts = {"old": frame.settled[:old], "new": frame.settled[old:], "drafted": frame.draft}
     return [(harmless(text), kind) for kind, text in texts.items() if text]
 
 
-def status_of(frame: Frame) -> str:
+def status_line(frame: Frame) -> str:
     rate = frame.tokens / frame.seconds
     passes = f"{frame.passes} {'pass' if frame.passes == 1 else 'passes'}"
     if frame.sketches:
@@ -46,18 +46,18 @@ def as_html(frame: Frame, old: int) -> str:
         style = f' style="background-color:{FILLS[kind]};color:{INK}"' if FILLS[kind] else ""
         return f"<span{style}>{html.escape(text)}</span>"
 
-    body = "".join(span(*piece) for piece in pieces_of(frame, old))  # MathJax leaves a <pre> alone
-    return f'<pre style="white-space:pre-wrap">{body}</pre><div style="color:{FAINT}">{status_of(frame)}</div>'
+    body = "".join(span(*piece) for piece in styled_parts(frame, old))  # MathJax leaves a <pre> alone
+    return f'<pre style="white-space:pre-wrap">{body}</pre><div style="color:{FAINT}">{status_line(frame)}</div>'
 
 
 def as_rich(frame: Frame, old: int) -> Text:
-    styled = [(text, f"{INK} on {FILLS[kind]}" if FILLS[kind] else "") for text, kind in pieces_of(frame, old)]
-    return Text.assemble(*styled, (f"\n{status_of(frame)}", "dim"))
+    styled = [(text, f"{INK} on {FILLS[kind]}" if FILLS[kind] else "") for text, kind in styled_parts(frame, old)]
+    return Text.assemble(*styled, (f"\n{status_line(frame)}", "dim"))
 
 
 @contextmanager
 def in_notebook() -> Iterator[Draw]:
-    """One output, replaced each time. The last is saved with the notebook."""
+    """Yield a function that redraws one notebook output. Its last state is saved with the notebook."""
     handle = DisplayHandle()
     handle.display({"text/plain": ""}, raw=True)
 
@@ -69,7 +69,7 @@ def in_notebook() -> Iterator[Draw]:
 
 @contextmanager
 def in_terminal() -> Iterator[Draw]:
-    """The end of the answer is redrawn in place, and the whole of it is printed last. A pipe gets only that."""
+    """Yield a function that redraws the answer's end in place. On exit, print it whole; a pipe gets only that."""
     console = Console(force_jupyter=False)
     latest: Text | None = None
 
@@ -90,7 +90,7 @@ def in_terminal() -> Iterator[Draw]:
 
 
 def show(frames: Iterator[Frame]) -> None:
-    """It ends on a still of the settled text, even if it is interrupted."""
+    """Draw the frames as they arrive, and end on the final text, even after an interrupt."""
     frame: Frame | None = None
     old = 0
     drawn_at = 0.0
@@ -103,7 +103,7 @@ def show(frames: Iterator[Frame]) -> None:
                     drawn_at = time.perf_counter()
                     old = len(frame.settled)
                 if sketch:
-                    time.sleep(SKETCH_FRAME)
+                    time.sleep(DRAFTER_FRAME)
         except KeyboardInterrupt:
             raise Interrupted(frame.settled if frame else "") from None
         finally:

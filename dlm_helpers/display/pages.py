@@ -21,23 +21,22 @@ POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inli
 
 
 def sandboxed(page: str, width: int | str = "100%", height: int | str = "100%") -> str:
-    """A frame in which scripts run, but cannot reach the page around them or fetch anything."""
-    document = (
-        f'<!DOCTYPE html><meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{POLICY}">{page}'
-    )
+    """Return an iframe in which the page's scripts run, but cannot reach the page around them or fetch anything."""
+    policy = f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+    document = f'<!DOCTYPE html><meta charset="utf-8">{policy}{page}'
     size = f'width="{html.escape(str(width))}" height="{html.escape(str(height))}"'
     style = "border:0;background:white"
     return f'<iframe sandbox="allow-scripts" {size} style="{style}" srcdoc="{html.escape(document)}"></iframe>'
 
 
 def play(*pages: str, width: int = 440, height: int = 470) -> HTML:
-    """The pages side by side. Jupyter shows frames only in a notebook that you have run or trusted."""
+    """Show the pages live, side by side. Jupyter shows frames only in a notebook that you have run or trusted."""
     frames = "".join(sandboxed(page, width, height) for page in pages)
     return HTML(f'<div style="display:flex;flex-wrap:wrap;gap:8px">{frames}</div>')
 
 
 def find_browser() -> str | None:
-    """`$DLM_BROWSER`, or else Chromium, Chrome or Edge on the PATH."""
+    """Return `$DLM_BROWSER`, or else Chromium, Chrome or Edge on the PATH, or else None."""
     if chosen := os.environ.get("DLM_BROWSER"):
         if not shutil.which(chosen):
             raise FileNotFoundError(f"DLM_BROWSER names {chosen}, which is not a program")
@@ -51,14 +50,9 @@ def run_browser(document: str, folder: Path, milliseconds: int, *flags: str) -> 
         raise FileNotFoundError("there is no Chromium, Chrome or Edge on the PATH; set DLM_BROWSER to one")
     (file := folder / "page.html").write_text(document, encoding="utf-8")
     as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []  # it will not start otherwise
-    own = [
-        f"--user-data-dir={folder / 'profile'}",
-        f"--virtual-time-budget={milliseconds}",
-        *flags,
-        file.resolve().as_uri(),
-    ]
+    own = [f"--user-data-dir={folder / 'profile'}", f"--virtual-time-budget={milliseconds}", *flags]
     try:
-        done = run_child([browser, *QUIET_FLAGS, *as_root, *own], seconds=60)
+        done = run_child([browser, *QUIET_FLAGS, *as_root, *own, file.resolve().as_uri()], seconds=60)
     except TimeoutError:
         raise TimeoutError("the page kept the browser busy for a minute") from None
     if done.returncode:
@@ -67,7 +61,7 @@ def run_browser(document: str, folder: Path, milliseconds: int, *flags: str) -> 
 
 
 def page_fault(page: str, milliseconds: int = 2000) -> str | None:
-    """Why any page does not run in a real browser, or None. It gets keys and clicks; nothing judges its sense."""
+    """Return why a page fails in a real browser, given keys and clicks, or None. What it shows is not judged."""
     listener = "onmessage = event => document.body.dataset.report = encodeURIComponent(event.data)"
     probe = Path(__file__).with_name("probe.js").read_text(encoding="utf-8").replace("MILLISECONDS", str(milliseconds))
     document = f"<body><script>{listener}</script>{sandboxed(f'<script>{probe}</script>{page}', 800, 600)}"
@@ -81,7 +75,7 @@ def page_fault(page: str, milliseconds: int = 2000) -> str | None:
 
 
 def screenshot(*pages: str, width: int = 440, height: int = 470, milliseconds: int = 3000) -> Image.Image:
-    """The pages side by side, after they have run for a while. With no browser, it is a `FileNotFoundError`."""
+    """Return a picture of the pages side by side after `milliseconds`. Raise `FileNotFoundError` with no browser."""
     document = '<body style="margin:0;white-space:nowrap">' + "".join(sandboxed(page, width, height) for page in pages)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         file = Path(folder, "page.png")

@@ -28,6 +28,7 @@ PALETTE = {
 
 
 def use_style() -> None:
+    """Set matplotlib's defaults to the collection's palette and layout."""
     plt.rcParams.update(
         {
             "figure.figsize": (7, 3.2),
@@ -44,6 +45,7 @@ def use_style() -> None:
 
 
 def colour_of(label: str) -> str:
+    """Return the palette's colour for a decoder's label, by the first known word that it holds."""
     words = {
         "n-gram": "ngram",
         "lookup": "ngram",
@@ -57,7 +59,7 @@ def colour_of(label: str) -> str:
 
 
 def plot_speeds(speeds: Mapping[str, Mapping[str, Any]]) -> Figure:
-    """The rows of `speed_table` as bars with their spread, each with its accuracy where it has one."""
+    """Plot the rows of `speed_table` as bars with their spread, each with its accuracy where it has one."""
     figure, axes = plt.subplots(figsize=(8, 0.9 + 0.45 * len(speeds)))
     for y, (label, row) in enumerate(speeds.items()):
         median, low, high = row["speedup"]
@@ -72,7 +74,7 @@ def plot_speeds(speeds: Mapping[str, Mapping[str, Any]]) -> Figure:
 
 
 def plot_passes(outputs: Mapping[str, Generation]) -> Figure:
-    """Final tokens against passes and against measured time."""
+    """Plot each generation's count of final tokens, against passes and against measured time."""
     figure, (by_pass, by_time) = plt.subplots(1, 2, sharey=True, figsize=(8, 3.3))
     for label, out in outputs.items():
         settled = [0, *(draft.settled for draft in out.drafts)]
@@ -87,11 +89,11 @@ def plot_passes(outputs: Mapping[str, Generation]) -> Figure:
     return figure
 
 
-AXES = {"accuracy": "share of right answers", "score": "mean score", "chrf": "chrF"}
+AXIS_LABELS = {"accuracy": "share of right answers", "score": "mean score", "chrf": "chrF"}
 
 
 def plot_comparison(report: Comparison) -> Figure:
-    """A panel for each measure that the verdict goes by, with the best trivial answer as a dotted line."""
+    """Plot each of a comparison's quality measures against speed, with the best trivial answer as a dotted line."""
     results = report.results
     measures = results["measures"] or ["bits_per_byte"]
     figure = Figure(figsize=(3.2 + 3.6 * len(measures), 3.2), layout="constrained")
@@ -101,13 +103,13 @@ def plot_comparison(report: Comparison) -> Figure:
             x, slowest, quickest = row.get("speedup", (0.0, 0.0, 0.0))
             spreads = {"xerr": [[x - slowest], [quickest - x]], "yerr": [[y - lowest], [highest - y]]}
             axes.errorbar(x, y, fmt=marker, color=colour_of(label), elinewidth=0.8, label=label, **spreads)
-        if measure in AXES:
+        if measure in AXIS_LABELS:
             trivial = max(each["chrf" if measure == "chrf" else "score"] for each in results["baselines"].values())
             axes.axhline(trivial, color=PALETTE["neutral"], linestyle=":", label="the best trivial answer")
         if measure == "accuracy":
             axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
         axes.set_xlabel("speed over the baseline (median, range)")
-        axes.set_ylabel(f"{AXES.get(measure, 'bits per byte, or its bound')} (95% interval)")
+        axes.set_ylabel(f"{AXIS_LABELS.get(measure, 'bits per byte, or its bound')} (95% interval)")
         axes.set_xlim(left=0)
     legend = figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize="small")
     for text in legend.get_texts():
@@ -116,6 +118,7 @@ def plot_comparison(report: Comparison) -> Figure:
 
 
 def present(report: Comparison) -> None:
+    """Display a comparison in a notebook: its report, and then its plot."""
     picture = io.BytesIO()
     plot_comparison(report).savefig(picture, format="png")
     display({"text/markdown": str(report), "text/plain": str(report)}, raw=True)

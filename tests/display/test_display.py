@@ -8,9 +8,10 @@ from helpers import PROSE
 from PIL import Image
 
 import dlm_helpers as dlm
+from dlm_helpers.common.printing import markdown_table
 from dlm_helpers.decoding.record import Draft
 from dlm_helpers.display import animate, animate_race, filmstrip, listing, plot_passes, plot_speeds, table
-from dlm_helpers.display.canvas import cells_after, lay_out
+from dlm_helpers.display.animation import cells_after, lay_out
 from dlm_helpers.model.generation import draft_text
 from dlm_helpers.text import Tokenizer
 
@@ -92,6 +93,11 @@ def test_a_listing_is_the_real_source():
 def test_a_table_shows_every_cell():
     shown = table({"x": {"accuracy": 0.9, "note": "a"}, "y": {"accuracy": (0.5, 0.4, 0.6), "other": 7}}).data
     assert all(f">{cell}<" in shown for cell in ("0.9", "a", "50.0% (40.0% to 60.0%)", "7", "note", "other"))
+
+
+def test_a_markdown_table_keeps_numbers_as_written_and_leaves_missing_cells_empty():
+    lines = markdown_table([{"a": "1.50"}, {"a": "7", "b": "1e3"}]).split("\n")
+    assert lines == ["| a    | b   |", "|------|-----|", "| 1.50 |     |", "| 7    | 1e3 |"]
 
 
 def test_a_line_breaks_between_tokens_unless_one_is_longer_than_a_line():

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import dlm_helpers as dlm
 from dlm_helpers.decoding.record import Draft
 from dlm_helpers.display import animate, filmstrip, use_style
-from dlm_helpers.display.canvas import cells_after
+from dlm_helpers.display.animation import cells_after
 from dlm_helpers.model.generation import draft_text
 from dlm_helpers.text import Tokenizer
 
