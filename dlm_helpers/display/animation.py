@@ -191,7 +191,7 @@ def panels_after(out: Generation, passes: Sequence[int], columns: int) -> list[I
     panels = []
     for count, each in zip(passes, cells, strict=True):
         written = sum(kind not in ("open", "wrong") for _, kind in each)
-        title = describe_passes(out, count) if out.sketches else f"pass {count} of {out.passes}"
+        title = describe_passes(out, count) if out.drafter_passes else f"pass {count} of {out.passes}"
         panels.append(with_header(draw_panel(each, columns, lines), title, f"{written}/{len(each)} tokens"))
     return panels
 

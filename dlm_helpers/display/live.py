@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from ..common.printing import harmless
-from ..model.forms import Frame
+from ..model.generation import Frame
 from .animation import FAINT, FILLS, INK
 
 SHORTEST_FRAME = 0.005  # seconds. Jupyter drops output that comes faster

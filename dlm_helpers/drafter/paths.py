@@ -19,7 +19,7 @@ MIN_PROB = 0.002  # a token under this probability is a candidate only if it is 
 
 
 class Block:
-    """Holds one pass's result: a state (1, K, W) for each position after the `token_string` text, and the pointer's keys."""
+    """Holds one pass's result: a state (1, K, W) for each position after the text, and the pointer's keys."""
 
     def __init__(
         self,
