@@ -2,26 +2,61 @@
 
 import os
 import sys
-from dataclasses import fields, replace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..common.devices import Device, resolve_device
-from ..common.files import new_run_folder
+from ..common.files import locked, new_run_folder
 from ..common.shipped import find_checkpoint
 from ..decoding.base import Ability
+from ..decoding.checks import require_flags
 from ..pretrained.published import read_without_weights
 from ..records.source import READER, Data
+from ..records.splits import SplitData, as_split
+from ..text.tokenizer import as_tokenizer
 from ..training.checkpoint import CONFIG, read_config
 from ..training.defaults import complete_recipe, twin_recipe
 from ..training.ranks import Ranks
 from ..training.recipe import Recipe
 from ..training.state import ADVICE, MODEL_RUN, RESUME, require_own_folder, require_same_run, stored_identity
-from ..training.trainer import RunOptions, require_runnable, run_recipe
+from ..training.trainer import ModelTrainer
 from .loading import Source, load, parts_of, twin_folder, twin_of
 from .model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How a recipe is run, and what it cannot store."""
+
+    device: Device = None
+    overwrite: bool = False
+    progress: bool = True
+    compile: bool = False
+    tokenizer: Any = None
+
+    def __post_init__(self) -> None:
+        require_flags(overwrite=self.overwrite, progress=self.progress, compile=self.compile)
+
+
+def require_runnable(recipe: Recipe, folder: Path, source: Data | SplitData | None, options: RunOptions) -> None:
+    """All that can be refused before any work."""
+    data = source.data if isinstance(source, SplitData) else source
+    if data and data.would_read(folder):
+        raise ValueError(f"{folder} is inside the data's folder, so it would be read as data; choose another out")
+    if options.compile and not recipe.lora:
+        raise ValueError("compile=True is for a run with lora=")
+    if options.tokenizer is not None and (recipe.pretrained or recipe.start):
+        raise ValueError("weights to start from come with their tokenizer, so tokenizer= cannot be given too")
+    weights = find_checkpoint(recipe.start) if recipe.start else recipe.pretrained
+    if weights and folder.resolve() == Path(weights).expanduser().resolve():
+        raise FileExistsError(f"{folder} holds the weights to start from; choose another folder")
+    if Ranks.here().leads:
+        require_own_folder(folder, MODEL_RUN)
 
 
 def run_folder(out: Source | None, label: str, progress: bool) -> Path:
@@ -39,21 +74,43 @@ def identity_in(out: Source | None, options: RunOptions) -> dict[str, Any]:
     return stored_identity(folder)
 
 
-def planned(data: Any, out: Source | None, options: RunOptions, settings: dict[str, Any]) -> tuple[Recipe, Data | None]:
+def planned(
+    data: Any, out: Source | None, options: RunOptions, settings: dict[str, Any]
+) -> tuple[Recipe, Data | SplitData | None]:
     """The recipe and its data, which a run that is being continued reads by the rules that it began with."""
     begun = identity_in(out, options)
-    recipe, source = complete_recipe(data, settings, (begun.get("reader") or 1) if begun else READER)
-    if source and source._reader != READER and options.progress:
+    reader = (begun.get("reader") or 1) if begun else READER
+    recipe, source = complete_recipe(data, settings, reader)
+    if source and reader != READER and options.progress:
         print(f"{out} was begun by an earlier version, so its data is read as it was then.", file=sys.stderr)
     if settings.get("accumulate") is None and recipe.accumulate == 1:
         recipe = replace(recipe, accumulate=Ranks.here().count)
     return recipe, source
 
 
-def trained(recipe: Recipe, source: Data | None, folder: Path, options: RunOptions) -> Model:
+@contextmanager
+def parsed(source: Data | SplitData | None, recipe: Recipe) -> Iterator[SplitData | None]:
+    """Parse the user's data once for all the runs of a call, and delete its records when they end."""
+    with closing(as_split(source, recipe.held_out)) if source else nullcontext() as divided:
+        yield divided
+
+
+def run_recipe(recipe: Recipe, divided: SplitData | None, folder: Path, options: RunOptions) -> Model:
+    """Train in `folder`, continuing the same run if it is there, and return the model."""
     ranks = Ranks.here()
     device = ranks.own_device(resolve_device(options.device))
-    stored = run_recipe(recipe, folder, device, source, options)
+    show_progress = options.progress and ranks.leads
+    tokenizer = None if options.tokenizer is None else as_tokenizer(options.tokenizer)
+    trainer = ModelTrainer(recipe, device, divided, show_progress, tokenizer)
+    if options.compile:
+        for layer in trainer.state.network.layers:
+            layer.compile(dynamic=True)
+    with ranks.joined(device), locked(folder) if ranks.leads else nullcontext():
+        if ranks.leads:  # the folder may have changed since it was checked, during parsing or the first twin's run
+            require_own_folder(folder, MODEL_RUN)
+        trainer.run(folder, show_progress, options.overwrite)
+    stored = trainer.checkpoint()
+    del trainer  # its network and optimizer need not stay in memory beside the loaded model
     if ranks.leads:
         return load(folder, device, dtype="float32")
     return Model(parts_of(stored, device, torch.float32), device)
@@ -77,7 +134,10 @@ def train(
     """
     options = RunOptions(device=device, overwrite=overwrite, progress=progress, compile=compile, tokenizer=tokenizer)
     recipe, source = planned(data, out, options, settings)
-    return trained(recipe, source, run_folder(out, recipe.objective, progress), options)
+    folder = run_folder(out, recipe.objective, progress)
+    require_runnable(recipe, folder, source, options)
+    with parsed(source, recipe) as divided:
+        return run_recipe(recipe, divided, folder, options)
 
 
 def start_of_twin(recipe: Recipe) -> str | None:
@@ -108,17 +168,15 @@ def train_twins(data: Any = None, *, out: Source | None = None, **options: Any) 
 
     # Whatever would stop the twin should stop the first model, before it has taken its time.
     require_runnable(replace(recipe, start=twin_start), beside, source, run)
-    if (
-        not run.overwrite
-        and any((beside / name).exists() for name in (RESUME, CONFIG))
-        and not (folder / RESUME).exists()
-    ):
+    occupied = any((beside / name).exists() for name in (RESUME, CONFIG))
+    if occupied and not run.overwrite and not (folder / RESUME).exists():
         raise FileExistsError(f"{beside}, where the twin would go, holds another run. {ADVICE}")
     if half := identity_in(folder, run).get("minutes"):
         require_same_run({"minutes": 2 * half}, {"minutes": recipe.minutes}, folder)
+    require_runnable(recipe, folder, source, run)
 
     ranks = Ranks.here()
-    with ranks.joined(ranks.own_device(resolve_device(run.device))):
-        model = trained(replace(recipe, minutes=recipe.minutes and recipe.minutes / 2), source, folder, run)
+    with ranks.joined(ranks.own_device(resolve_device(run.device))), parsed(source, recipe) as divided:
+        model = run_recipe(replace(recipe, minutes=recipe.minutes and recipe.minutes / 2), divided, folder, run)
         twin = twin_recipe(recipe, model.training, None if run.overwrite else beside)
-        return model, trained(replace(twin, start=twin_start), source, beside, run)
+        return model, run_recipe(replace(twin, start=twin_start), divided, beside, run)

@@ -22,12 +22,11 @@ from ..common.shipped import cache_folder
 from ..tasks.base import SPLITS
 from ..text import Tokenizer
 from .rows import Pair
-from .source import Item
-from .splits import SplitData, prompt_key, texts_of
+from .splits import SplitData, in_chunks, prompt_key, texts_of
 
-LAYOUT = 2
+LAYOUT = 2  # the version of these files
+MANIFEST = "hashes.json"
 TOKENIZER_SAMPLE = 10_000_000  # characters
-AT_ONCE = 1_000_000  # characters
 
 
 def sample_for_tokenizer(data: SplitData) -> Iterator[str]:
@@ -35,18 +34,6 @@ def sample_for_tokenizer(data: SplitData) -> Iterator[str]:
     training = (item for split, item in data if split == "train")
     for item in islice(training, 0, None, 1 + data.characters // TOKENIZER_SAMPLE):
         yield from texts_of(item)
-
-
-def in_groups(data: SplitData) -> Iterator[list[tuple[str, Item]]]:
-    group = []
-    size = 0
-    for split, item in data:
-        group.append((split, item))
-        if (size := size + sum(map(len, texts_of(item)))) > AT_ONCE:
-            yield group
-            group = []
-            size = 0
-    yield group
 
 
 def id_type(tokenizer: Tokenizer) -> type[np.integer]:
@@ -75,15 +62,15 @@ def write_tokens(data: SplitData, tokenizer: Tokenizer, folder: Path, show_progr
             desc="tokenizing", total=data.characters, unit="", unit_scale=True, delay=5, disable=not show_progress
         )
         stack.enter_context(bar)
-        for group in in_groups(data):
-            texts = list(chain.from_iterable(texts_of(item) for _, item in group))
+        for chunk in in_chunks(data):
+            texts = list(chain.from_iterable(texts_of(item) for _, item in chunk))
             if data.data._reader > 2:
                 require_no_markup(texts, tokenizer, data.data.name)
-            keys.write(np.array([prompt_key(item) for split, item in group if split == "train"], np.int64).tobytes())
+            keys.write(np.array([prompt_key(item) for split, item in chunk if split == "train"], np.int64).tobytes())
             # The pairs of one chat repeat its turns. A template has to see them together.
             distinct = [] if data.pairs and tokenizer.chats else list(dict.fromkeys(texts))
             encoded = dict(zip(distinct, tokenizer.encode_documents(distinct), strict=True))
-            for split, item in group:
+            for split, item in chunk:
                 if isinstance(item, Pair):
                     if tokenizer.chats:
                         given, answer = tokenizer.encode_pair(item.messages)
@@ -122,19 +109,20 @@ class TokenCache:
         return mapped(self.folder / f"{split}.rows", np.int64).reshape(-1, 3)
 
 
-def file_hashes(folder: Path) -> dict[str, str]:
+def manifest(folder: Path) -> bytes:
+    """Return the hashes of a cache's files, as JSON."""
     hashes = {}
-    for path in sorted(set(folder.iterdir()) - {folder / "hashes.json"}):
+    for path in sorted(set(folder.iterdir()) - {folder / MANIFEST}):
         with path.open("rb") as file:
             hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return hashes
+    return json.dumps(hashes).encode()
 
 
-def is_whole(folder: Path) -> bool:
-    """Its list of hashes is written last."""
+def is_intact(folder: Path) -> bool:
+    """Return whether a cache's files match its manifest, which is written last."""
     try:
-        return bool(json.loads((folder / "hashes.json").read_bytes()) == file_hashes(folder))
-    except (OSError, ValueError):
+        return (folder / MANIFEST).read_bytes() == manifest(folder)
+    except OSError:
         return False
 
 
@@ -144,14 +132,14 @@ def token_cache(data: SplitData, vocab_size: int, given: Tokenizer | None, show_
     folder = cache_folder() / "tokens" / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if not is_whole(folder):
+        if not is_intact(folder):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             try:
                 tokenizer = given or Tokenizer.train(list(sample_for_tokenizer(data)), vocab_size)
                 (folder / "tokenizer.json").write_bytes(tokenizer.to_json().encode())
                 write_tokens(data, tokenizer, folder, show_progress)
-                (folder / "hashes.json").write_text(json.dumps(file_hashes(folder)))
+                (folder / MANIFEST).write_bytes(manifest(folder))
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise

@@ -34,6 +34,10 @@ BESIDE: dict[str, dict[str, tuple[str, ...]]] = {  # the columns that may accomp
 Named = Mapping[str, str | int]  # a part, such as "prompt" -> the name or number of its column
 
 
+class DataMismatch(ValueError):
+    """Raised where data does not fit the columns or the rules that it is read by. Others might fit it."""
+
+
 def by_number(named: Named) -> bool:
     """Then the table has no header."""
     return any(isinstance(name, int) for name in named.values())
@@ -56,7 +60,7 @@ def find_columns(header: Iterable[Any], named: Named) -> dict[str, Any] | None:
             if found := [name for name in choices if name in spare]:
                 chosen[part] = found[0]
         if twice := [name for name in chosen.values() if names.count(str(name)) > 1]:
-            raise ValueError(f"two columns are called {twice[0]!r}; rename one")
+            raise DataMismatch(f"two columns are called {twice[0]!r}; rename one")
         return {part: present[str(name)] for part, name in chosen.items()}
     return None
 
@@ -70,19 +74,19 @@ def require_one_reading(header: Iterable[Any], columns: Mapping[str, Any], named
     if plain_name(columns["prompt"]) == "source" and plain_name(columns["answer"]) != "target":
         doubts = doubts or others  # it often says where a row came from
     if doubts:
-        raise ValueError(
+        raise DataMismatch(
             f"the prompt may be in {columns['prompt']!r} or in {doubts[0]!r}. Name its column with "
             "dlm.Data(..., prompt=) or --column prompt NAME. To use both, call the second 'context'"
         )
 
 
-def no_columns(header: Iterable[Any], named: Named) -> ValueError:
+def no_columns(header: Iterable[Any], named: Named) -> DataMismatch:
     present = set(map(plain_name, header))
     absent = [repr(name) for name in named.values() if plain_name(name) not in present]
     unnamed = [f"the {part}" for part in SHAPES[1] if named and part not in named]
     wanted = " and ".join(absent or unnamed) or "text, messages, or both a prompt and an answer"
     shown = [each[:40] if isinstance(each, str) else each for each in islice(header, 20)]
-    return ValueError(
+    return DataMismatch(
         f"found no columns for {wanted} among {shown}. Name them with dlm.Data(..., text=), or its prompt= and "
         "answer=, or messages= (--column PART NAME). If the table has no header, give their numbers, as in prompt=0, "
         "answer=1"

@@ -89,9 +89,13 @@ def split_of_path(name: str) -> str | None:
     return None
 
 
+def relative_name(path: Path, folder: Path) -> str:
+    return Path(os.path.relpath(path, folder)).as_posix()
+
+
 def by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
     """Text files are divided only if all are named for a split, since any source tree has files called test."""
-    names = {path: Path(os.path.relpath(path, folder)).as_posix() for path in files}
+    names = {path: relative_name(path, folder) for path in files}
     data = [path for path in files if not ABOUT_THE_DATA.fullmatch(path.name)]
     if len(data) < 2 or not all(is_table(path) or splits_named_in(names[path]) for path in data):
         return {"train": files}
@@ -104,8 +108,7 @@ def by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
 def without_unnamed(folder: Path, found: dict[str, list[Path]], left_out: Counter[str]) -> dict[str, list[Path]]:
     """Where some tables are named for training, leave out those that name no split: they may hold all the rows."""
     tables = list(filter(is_table, found.get("train", ())))
-    names = (Path(os.path.relpath(path, folder)).as_posix() for path in tables)
-    named = [path for path, name in zip(tables, names, strict=True) if "train" in splits_named_in(name)]
+    named = [path for path in tables if "train" in splits_named_in(relative_name(path, folder))]
     if not named:
         return found
     left_out.update(f"the file {path.name!r}, which names no split" for path in tables if path not in named)

@@ -49,7 +49,7 @@ class Pair(NamedTuple):
 
 class Turn(NamedTuple):
     message: Message
-    learned: bool = True  # if it is the assistant's; or else it is only context
+    learned: bool = True  # false for an assistant's turn that is only context
     reasons: bool = False  # whether it has reasoning beside its content
 
 
@@ -142,11 +142,10 @@ def conversations_in(cells: Mapping[str, Any]) -> list[list[Turn]]:
         turns = turns_in(cells["messages"])
         if cells.get("chosen") and turns and turns[-1].message["role"] != "assistant":  # as LLaMA-Factory has it
             chosen = cells["chosen"]
-            last = (
-                [said("assistant", chosen)]
-                if isinstance(chosen, str)
-                else turns_in(chosen if holds_messages(chosen) else [chosen])
-            )
+            if isinstance(chosen, str):
+                last = [said("assistant", chosen)]
+            else:
+                last = turns_in(chosen if holds_messages(chosen) else [chosen])
             turns = [*(turn._replace(learned=False) for turn in turns), *last]
         return [turns]
     prompt = prompt_turns(cells)

@@ -15,13 +15,17 @@ from ..common.settings import make_plain
 from ..tasks.base import SPLITS
 from ..text.files import opened_text, plain_suffix
 from ..text.messages import plain
-from .columns import SHAPES, USUAL_NAMES, Named
+from .columns import SHAPES, USUAL_NAMES, DataMismatch, Named
 from .folders import by_split, data_files, is_binary, is_table, splits_named_in, without_unnamed
 from .rows import Pair, as_first_read, cells_in, records_in
 from .tables import READERS, PlacedRows, parquet_rows, with_class_names, without_filled_keys
 
 PIECE = 2**16  # characters
-READER = 3  # the version of the rules for reading, which a run records
+
+# The version of the rules for reading. A run records its own, and continues under it on the same text.
+# Version 2 added the data's own splits, class names, history, labels, the weights of turns, and tool calls.
+# Version 3 added the columns of tools, messages as JSON in a cell, and the refusal of data that could be misread.
+READER = 3
 
 Item = Pair | tuple[str, bool]  # a pair, or a piece of text and whether its document ends there
 
@@ -65,17 +69,18 @@ class Data:
 
     source: Any = None
     _: KW_ONLY
-    text: str | int | None = None  # these four name columns, or number them if there is no header
+    text: str | int | None = None  # this and the next three: a column's name, or its number if there is no header
     prompt: str | int | None = None
     answer: str | int | None = None
     messages: str | int | None = None
     files: str | Sequence[str | os.PathLike[str]] | None = None  # patterns, such as "*.md", for the files of a folder
-    config: str | None = None  # these two are for a hub name
+    config: str | None = None  # this and `split` are for a hub name
     split: str | None = None
-    validation: Any = None  # these two are further sources, or splits of a hub name or a DatasetDict
+    validation: Any = None  # this and `test`: another source, or a split of a hub name or a DatasetDict
     test: Any = None
     _reader: int = field(default=READER, repr=False)
-    _columns: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)  # as found
+    # What the last reading found, and what has already been printed about this data.
+    _columns: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     _file_names: dict[str, list[str]] = field(default_factory=dict, init=False, repr=False, compare=False)  # by split
     _shown: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
     _reported: Counter[str] = field(default_factory=Counter, init=False, repr=False, compare=False)
@@ -130,11 +135,9 @@ class Data:
         import datasets
 
         try:
-            return (
-                datasets.load_from_disk(path)
-                if path
-                else datasets.load_dataset(self.source, self.config, split=self.split)
-            )
+            if path:
+                return datasets.load_from_disk(path)
+            return datasets.load_dataset(self.source, self.config, split=self.split)
         except (OSError, RuntimeError) as error:
             raise ConnectionError(f"{self.name} is not a file here, and could not be loaded: {error}") from None
 
@@ -205,7 +208,7 @@ class Data:
                 cells = cells if self._reader > 1 else as_first_read(columns, cells)
                 records = list(records_in(cells, left_out, self._reader))
             except ValueError as error:
-                raise ValueError(f"{place}: {error}") from None
+                raise DataMismatch(f"{place}: {error}") from None
             for record in records:
                 yield from [record] if isinstance(record, Pair) else in_pieces([record])
 
@@ -214,12 +217,12 @@ class Data:
             raise ValueError(f"{path} is neither text nor a table; unpack it, or save it as text, CSV or JSON Lines")
         if is_table(path):
             reader = READERS[plain_suffix(path)]
-            reader = (
-                partial(parquet_rows, class_names=False) if reader is parquet_rows and self._reader == 1 else reader
-            )
-            return self._from_rows(reader(path, self._named, left_out), left_out, plain_suffix(path) == ".parquet")
+            by_arrow = reader is parquet_rows
+            if by_arrow and self._reader == 1:
+                reader = partial(parquet_rows, class_names=False)
+            return self._from_rows(reader(path, self._named, left_out), left_out, by_arrow)
         if self._named:
-            raise ValueError(f"{path} has no columns, since its name does not end in {', '.join(READERS)}")
+            raise DataMismatch(f"{path} has no columns, since its name does not end in {', '.join(READERS)}")
         return text_file(path)
 
     def _from_table(self, table: Any, left_out: Counter[str]) -> Iterator[Item]:
@@ -231,6 +234,8 @@ class Data:
 
     def read_splits(self, left_out: Counter[str]) -> dict[str, Iterator[Item]]:
         """The training split, and those others that it has. What is passed over is counted in `left_out`."""
+        self._columns.clear()
+        self._file_names.clear()
         found: dict[str, Iterator[Item]]
         if self._loaded is None:
             read = partial(self._from_file, left_out=left_out)

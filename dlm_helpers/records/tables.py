@@ -11,7 +11,7 @@ from typing import Any
 
 from ..text.files import opened, opened_text, plain_suffix
 from ..text.messages import plain_name
-from .columns import Named, by_number, find_columns, no_columns
+from .columns import DataMismatch, Named, by_number, find_columns, no_columns
 from .rows import LONGEST_RECORD, Formatted
 
 PlacedRows = Iterator[tuple[str, Any]]
@@ -55,8 +55,8 @@ def find_header(path: Path, readings: Mapping[str, list[list[str]]], named: Name
         for above, cells in enumerate(lines if not by_number(named) else ()):
             try:
                 columns = find_columns(cells, named)
-            except ValueError as error:
-                raise ValueError(f"{path}: {error}") from None
+            except DataMismatch as error:
+                raise DataMismatch(f"{path}: {error}") from None
             # One such word in a row like those above it is data, as in a glossary.
             if columns and (len(columns) > 1 or len(cells) == 1 or len(cells) not in map(filled, lines[:above])):
                 found.append((len(columns) == 1, above, delimiter))
@@ -67,7 +67,7 @@ def find_header(path: Path, readings: Mapping[str, list[list[str]]], named: Name
     )
     if not by_number(named):
         first = next((cells for cells in readings[likeliest] if filled(cells)), [])
-        raise ValueError(f"{path}: {no_columns(first, named)}")
+        raise DataMismatch(f"{path}: {no_columns(first, named)}")
     return 0, likeliest
 
 
@@ -129,7 +129,7 @@ def csv_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
         lines = csv_lines(path, above, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting)
         yield from under_header(lines, named, left_out)
     except csv.Error as error:
-        raise ValueError(
+        raise DataMismatch(
             f"{error}. A cell that holds {delimiter!r}, a line break or a quote must be in quotes, with its own "
             "quotes doubled"
         ) from None
@@ -183,8 +183,8 @@ def json_lines(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
 
 def is_json(text: str) -> bool:
     try:
-        parse_json(text)
-    except (ValueError, RecursionError):
+        parse_json(text, parse_int=str)  # `int` refuses very long numbers, which are still JSON
+    except (json.JSONDecodeError, RecursionError):
         return False
     return True
 
@@ -206,7 +206,7 @@ def json_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
     if isinstance(rows, Mapping) and not find_columns(rows, named):
         lists = [key for key, value in rows.items() if isinstance(value, list)]
         if len(lists) > 1:
-            raise ValueError(
+            raise DataMismatch(
                 f"{path} holds several lists ({', '.join(lists)}); load it, and pass the one with the rows"
             )
         rows = rows[lists[0]] if lists else rows

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..common.files import read_tensors, write_atomically
@@ -29,6 +30,7 @@ Stored = TypeVar("Stored")
 NetworkConfig = TransformerConfig | EncoderConfig
 
 FORMAT = 1
+# Keys that were added within this format. Their defaults are what a checkpoint without them was trained with.
 OPTIONAL_KEYS = {"untied", "qkv_bias", "shifted", "rope_stretch", "pretrained", "positions", "accumulate"}
 OPTIONAL_KEYS |= {"lora", "start", "ar_steps", "config", "qk_norm", "head_dim", "keep", "sequential", "in_order"}
 OPTIONAL_KEYS |= {"pointer", "tool_source"}
@@ -38,7 +40,7 @@ TOKENIZER = "tokenizer.json"
 NGRAMS = "ngrams.safetensors"
 RESUME = "resume.safetensors"
 NO_PROMPTS = torch.empty(0, dtype=torch.long)
-PROMPTS = "prompts"  # among a run's private tensors. The others are its n-grams
+PROMPTS = "prompts"  # the name of one of a run's private tensors; the others are its n-grams
 
 
 def blank_network(config: NetworkConfig) -> Transformer | Encoder:
@@ -99,12 +101,11 @@ def has_public_data(recipe: Recipe) -> bool:
 def private_tensors(folder: Path) -> dict[str, Tensor]:
     """Return what a run knows of its data. A model that was shared, without its resume file, has nothing."""
     try:
-        tensors, _ = read_tensors(folder / RESUME, copy=False)
-    except (OSError, ValueError):  # the model is whole without it
+        with safe_open(folder / RESUME, "pt") as file:
+            names = [name for name in file.keys() if name.startswith("private/")]  # noqa: SIM118
+            return {name.removeprefix("private/"): file.get_tensor(name).clone() for name in names}
+    except (OSError, SafetensorError):  # the model is whole without it
         return {}
-    return {
-        name.removeprefix("private/"): each.clone() for name, each in tensors.items() if name.startswith("private/")
-    }
 
 
 def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
@@ -221,8 +222,7 @@ def load_checkpoint(folder: Path, base_at: str | os.PathLike[str] | None = None)
         tokenizer = read_tokenizer(folder / TOKENIZER, config)
     private = private_tensors(folder)
     prompts = private.pop(PROMPTS, NO_PROMPTS)
-    packed = (
-        read_tensors(folder / NGRAMS)[0] if has_public_data(config.recipe) or (folder / NGRAMS).exists() else private
-    )
+    has_file = has_public_data(config.recipe) or (folder / NGRAMS).exists()
+    packed = read_tensors(folder / NGRAMS)[0] if has_file else private
     ngrams = {tuple(row[:-1]): row[-1] for rows in packed.values() for row in rows.tolist()}
     return Checkpoint(config.network, weights, tokenizer, ngrams, config.recipe, config.training, base, prompts)

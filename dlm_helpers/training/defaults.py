@@ -37,10 +37,6 @@ def is_recipe(data: Any) -> bool:
     return isinstance(data, Recipe) or (isinstance(data, str) and data in RECIPES)
 
 
-def data_for(data: Any) -> Data | None:
-    return None if data is None or is_recipe(data) else as_data(data)
-
-
 def defaults_for(data: Any, settings: dict[str, Any]) -> dict[str, Any]:
     """The fields that `settings` are laid over."""
     if is_recipe(data):
@@ -115,11 +111,9 @@ def suited_to_pairs(rows: np.ndarray, opening: int, longest: int) -> dict[str, i
     }
 
 
-def with_suitable_defaults(recipe: Recipe, data: Data, given: dict[str, Any]) -> Recipe:
+def with_suitable_defaults(recipe: Recipe, divided: SplitData, given: dict[str, Any]) -> Recipe:
     """For pairs and a published model. Any other run keeps its recipe."""
-    divided = SplitData(data, recipe.held_out)
-    if not (divided.pairs and recipe.pretrained):
-        return recipe
+    assert recipe.pretrained
     if recipe.start:
         stored = load_checkpoint(find_checkpoint(recipe.start))
         tokenizer = stored.tokenizer
@@ -137,8 +131,13 @@ def with_suitable_defaults(recipe: Recipe, data: Data, given: dict[str, Any]) ->
     return replace(recipe, **{name: value for name, value in found.items() if name not in given})
 
 
-def complete_recipe(data: Any, settings: dict[str, Any], reader: int = READER) -> tuple[Recipe, Data | None]:
-    """What `train`'s arguments come to: a recipe, and the user's data if there is any."""
+def complete_recipe(
+    data: Any, settings: dict[str, Any], reader: int = READER
+) -> tuple[Recipe, Data | SplitData | None]:
+    """Return the recipe that `train`'s arguments describe, and the user's data if there is any.
+
+    Where the defaults depend on the data, it has to be parsed. It is then returned so, and need not be parsed again.
+    """
     given = {name: value for name, value in settings.items() if value is not None}
     if isinstance(data, Task):
         given["task"] = data
@@ -148,18 +147,20 @@ def complete_recipe(data: Any, settings: dict[str, Any], reader: int = READER) -
         given["task"] = given["task"].name
     if named := sorted(given.keys() & {each.name for each in fields(Data)} - {"config"}):
         raise ValueError(f"{named[0]}= describes your data, so give it to that: dlm.Data(source, {named[0]}=...)")
-    data = data if is_recipe(data) else data_for(data)
+    if not (data is None or is_recipe(data)):
+        data = as_data(data)
     recipe = continuing(data, given) if "start" in given else recipe_for(data, given)
     if recipe.pretrained and recipe.task and not task(recipe.task).finite:
         raise ValueError("a synthetic task cannot be combined with pretrained")
-    source = None if "file" in given else data_for(data)
-    if recipe.file and not recipe.task:
-        source = source or Data(Path(recipe.file))
-    if source and source._reader != reader:
+    if recipe.file is None:
+        return recipe, None
+    source = data if isinstance(data, Data) and "file" not in given else Data(Path(recipe.file))
+    if source._reader != reader:
         source = replace(source, _reader=reader)
-    if recipe.pretrained and source and not is_recipe(data):
-        recipe = with_suitable_defaults(recipe, source, given)
-    return recipe, source
+    if not recipe.pretrained or is_recipe(data):
+        return recipe, source
+    divided = SplitData(source, recipe.held_out)
+    return with_suitable_defaults(recipe, divided, given) if divided.pairs else recipe, divided
 
 
 def twin_recipe(recipe: Recipe, training: dict[str, Any], folder: Path | None) -> Recipe:

@@ -3,7 +3,6 @@
 import hashlib
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache as once
 from functools import lru_cache
 from typing import Any
 
@@ -19,7 +18,7 @@ from .data import ROWS_AT_ONCE, TOKENS_AT_ONCE, Rows, generator_for, padded_batc
 from .grids import grid_batch
 from .recipe import OPENING_TOKENS, Recipe
 
-SORTED_BATCHES = 8  # so many are drawn at once and grouped by length, which saves most of the padding
+SORTED_BATCHES = 8  # this many are drawn as one pool and sorted by length, which saves most of the padding
 VALIDATION_ROWS = 128
 SAMPLE_TOKENS = 2**21
 VALIDATION_TOKENS = 2400  # for a published model
@@ -130,17 +129,17 @@ class PairData:
     keys: Sequence[int] | np.ndarray = ()
 
     def __init__(
-        self, recipe: Recipe, cache: TokenCache, description: dict[str, Any], read: Callable[[], list[Example]] = list
+        self, recipe: Recipe, cache: TokenCache, description: dict[str, Any], read: Callable[[], list[Example]]
     ) -> None:
         """`read` gives the training split as text, and is called only if a loss asks for that."""
         self.recipe = recipe
         self.tokenizer = cache.tokenizer
-        self._examples = once(read)
+        self._examples = lru_cache(read)
         self.tokens = cache.tokens("train")
         every = cache.rows("train")
         self._offsets = every[:, 0]
         held_out = cache.rows("validation")
-        self.rows, fitting = (rows[rows[:, 2] <= recipe.context] for rows in (every, held_out))
+        self.rows, fitting = (rows[rows[:, 2] <= recipe.context] for rows in (every, held_out))  # by whole length
         if 2 * len(self.rows) < len(every) or not len(fitting):
             raise ValueError(
                 f"most pairs of {description['source']} are longer than the context of {recipe.context} tokens; "
@@ -155,14 +154,18 @@ class PairData:
         self.budget = int((self.rows[:, 2] - self.rows[:, 1]).max())
         self.description: dict[str, Any] = description | {"pairs_by_split": counts, "longest_answer": self.budget}
         self.description["left_out"] |= {reason: count for reason, count in too_long.items() if count}
+        self.validation = self._validation_batches(cache.tokens("validation"), fitting)
+
+    def _validation_batches(self, tokens: np.ndarray, fitting: np.ndarray) -> list[Batch]:
+        recipe = self.recipe
         most = VALIDATION_ROWS
-        if recipe.pretrained and not recipe.task:  # a published model is far dearer to run
+        if recipe.pretrained and not recipe.task:  # a published model is far more expensive to run
             most = max(4, VALIDATION_TOKENS // int(fitting[:, 2].mean()))
-        rows = self._read(cache.tokens("validation"), fitting[:: -(-len(fitting) // most)])
+        rows = self._read(tokens, fitting[:: -(-len(fitting) // most)])
         at_once = ROWS_AT_ONCE
         if recipe.pretrained:
             at_once = max(1, TOKENS_AT_ONCE // max(len(given) + len(answer) for given, answer in rows))
-        self.validation = [
+        return [
             answer_batch(rows[at : at + at_once], recipe, self.tokenizer, self.budget)
             for at in range(0, len(rows), at_once)
         ]

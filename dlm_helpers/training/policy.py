@@ -27,6 +27,8 @@ from .recipe import Recipe
 from .state import Progress
 
 UNRECORDED = -1  # a position after the end token, which the last pass may have filled to no effect
+SOFTNESS = 0.5  # of the `soft_threshold` rule
+REPLAYED_POSITIONS = 512  # for each answer. A longer trajectory has a sample of its passes run again
 
 
 class Pass(NamedTuple):
@@ -143,10 +145,6 @@ def canvas_logits(network: Network, found: Trajectories, mask_id: int) -> Tensor
     return network(tokens, present[:, None, None, :], select=asked)
 
 
-SOFTNESS = 0.5
-REPLAYED_POSITIONS = 512  # for each answer. A longer trajectory has a sample of its passes run again
-
-
 def prompts_of(batch: Batch) -> list[list[int]]:
     firsts = batch.scored.int().argmax(1).tolist()
     return [ids[:first] for ids, first in zip(batch.x0.tolist(), firsts, strict=True)]
@@ -189,7 +187,8 @@ class Policy:
         with torch.autocast(self.network.embedding.device.type, enabled=False):  # a cache has the weights' precision
             for _ in run_passes(runner or self.runner(), decoder, rows, sampler):
                 pass
-        self.progress.positions = counted + sum(self.positions_read(row, decoder) for row in rows) // 3  # no gradient
+        # A sampled token counts as a third of a trained one, since it needs no backward pass.
+        self.progress.positions = counted + sum(self.positions_read(row, decoder) for row in rows) // 3
         return rows
 
     def positions_read(self, row: Row, decoder: Decoder) -> int:
@@ -250,6 +249,6 @@ class Policy:
         tokens = found.spread(self.token_log_probs(logits, drawn, temperature)).where(revealed, 0.0)
 
         odds = found.spread(reveal_odds(self.sampler().without_mask(logits), threshold, SOFTNESS))
-        surest = highest(odds, found.open & ~left_masked, 1)  # it is revealed with no coin
+        surest = highest(odds, found.open & ~left_masked, 1)  # it is always revealed
         coins = F.logsigmoid(odds.where(revealed, -odds)).where(recorded & ~surest, 0.0)
         return found.totals(tokens + coins)

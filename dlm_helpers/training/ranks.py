@@ -21,9 +21,9 @@ class Ranks:
 
     @classmethod
     def here(cls) -> "Ranks":
-        return (
-            cls(int(os.environ.get("RANK", 0)), int(os.environ["WORLD_SIZE"])) if "WORLD_SIZE" in os.environ else cls()
-        )
+        if "WORLD_SIZE" not in os.environ:
+            return cls()
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ["WORLD_SIZE"]))
 
     @property
     def leads(self) -> bool:
@@ -57,7 +57,7 @@ class Ranks:
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replace each by its sum over the ranks."""
-        for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors] if self.count > 1 else ():
+        for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
             work.wait()
 
 

@@ -14,7 +14,7 @@ from ..diffusion.batch import Batch
 from ..records.cache import TokenCache, token_cache
 from ..records.rows import Pair
 from ..records.source import Data
-from ..records.splits import SplitData, task_data
+from ..records.splits import SplitData, as_split, task_data
 from ..tasks.base import SPLITS, Example, task
 from ..text.corpus import stdlib_corpus
 from ..text.tokenizer import Tokenizer
@@ -22,49 +22,10 @@ from .data import batches_of, generator_for
 from .pairs import PairData, TaskData
 from .recipe import Recipe
 
-SHOWN_TOKENS = 80  # of each part of the example
-SHOWN_FILES = 5
-
-
-def origin_of_split(divided: SplitData, split: str) -> str:
-    if split != "train" and split not in divided.own_splits:
-        return ", held out of the training data"
-    names = divided.data._file_names.get(split, [])
-    more = f" and {len(names) - SHOWN_FILES:,} more files" if len(names) > SHOWN_FILES else ""
-    return f", from {', '.join(names[:SHOWN_FILES])}{more}" if names else ""
-
-
-def preview(divided: SplitData, cache: TokenCache, name: str, pairs: PairData | None) -> str:
-    """What was left out has been told already."""
-    lines = [f"Read {name} as {'pairs of a prompt and an answer' if pairs else 'text'}."]
-    if columns := divided.data._columns:
-        lines.append("  Columns: " + ", ".join(f"{part} from {column!r}" for part, column in columns.items()))
-    for split in SPLITS:
-        size = f"{pairs.sizes[split]:,} pairs" if pairs else f"{len(cache.tokens(split)):,} tokens"
-        lines.append(f"  {split.capitalize()}: {size}{origin_of_split(divided, split)}")
-
-    show = cache.tokenizer.show
-    tokens = cache.tokens("train")
-    start, given, whole = pairs.rows[0] if pairs else (0, 0, SHOWN_TOKENS + 1)
-    prompt = tokens[start : start + given].tolist()
-    answer = tokens[start + given : start + whole].tolist()
-    if prompt:
-        lines.append(
-            f"  The model reads: {'...' if len(prompt) > SHOWN_TOKENS else ''}{show(prompt[-SHOWN_TOKENS:])!r}"
-        )
-    lines.append(f"  It learns to write: {show(answer[:SHOWN_TOKENS])!r}{'...' if len(answer) > SHOWN_TOKENS else ''}")
-    return "\n".join(lines)
-
-
-def show_once(data: Data, text: str) -> None:
-    """A twin reads the same data again."""
-    if text not in data._shown:
-        print(harmless(text), file=sys.stderr)
-        data._shown.add(text)
-
-
 VALIDATION_TOKENS = 16_384
 SAMPLE_TOKENS = 2**22  # the most that the n-gram table is counted from
+SHOWN_TOKENS = 80  # of the prompt and of the answer, in the preview
+SHOWN_FILES = 5
 
 
 class TrainingData(Protocol):
@@ -92,7 +53,7 @@ class TextData:
         self.tokenizer = tokenizer
         self.tokens = tokens
         starts = [(each, at) for each in held_out for at in range(0, len(each), recipe.context - 1)]
-        wanted = VALIDATION_TOKENS // (16 if recipe.pretrained else 1)  # a published model is far dearer to run
+        wanted = VALIDATION_TOKENS // (16 if recipe.pretrained else 1)  # a published model is far more expensive to run
         rows = [
             ([tokenizer.start_id], list(map(int, each[at : at + recipe.context - 1])))
             for each, at in starts[:: max(1, len(starts) * recipe.context // wanted)]
@@ -138,20 +99,56 @@ def training_examples(recipe: Recipe, divided: SplitData) -> list[Example]:
     return [own.get(str(pair.prompt).strip()) or Example(cast(str, pair.prompt), pair.answer) for pair in pairs]
 
 
+def origin_of_split(divided: SplitData, split: str) -> str:
+    if split != "train" and split not in divided.own_splits:
+        return ", held out of the training data"
+    names = divided.data._file_names.get(split, [])
+    more = f" and {len(names) - SHOWN_FILES:,} more files" if len(names) > SHOWN_FILES else ""
+    return f", from {', '.join(names[:SHOWN_FILES])}{more}" if names else ""
+
+
+def preview(divided: SplitData, cache: TokenCache, name: str, pairs: PairData | None) -> str:
+    """What was left out has been told already."""
+    lines = [f"Read {name} as {'pairs of a prompt and an answer' if pairs else 'text'}."]
+    if columns := divided.data._columns:
+        lines.append("  Columns: " + ", ".join(f"{part} from {column!r}" for part, column in columns.items()))
+    for split in SPLITS:
+        size = f"{pairs.sizes[split]:,} pairs" if pairs else f"{len(cache.tokens(split)):,} tokens"
+        lines.append(f"  {split.capitalize()}: {size}{origin_of_split(divided, split)}")
+
+    show = cache.tokenizer.show
+    tokens = cache.tokens("train")
+    start, given, whole = pairs.rows[0] if pairs else (0, 0, SHOWN_TOKENS + 1)
+    prompt = tokens[start : start + given].tolist()
+    answer = tokens[start + given : start + whole].tolist()
+    if prompt:
+        lines.append(
+            f"  The model reads: {'...' if len(prompt) > SHOWN_TOKENS else ''}{show(prompt[-SHOWN_TOKENS:])!r}"
+        )
+    lines.append(f"  It learns to write: {show(answer[:SHOWN_TOKENS])!r}{'...' if len(answer) > SHOWN_TOKENS else ''}")
+    return "\n".join(lines)
+
+
 def cached_data(
     recipe: Recipe, given: Tokenizer | None, divided: SplitData, name: str, show_progress: bool
 ) -> TrainingData:
     if given:
         given = given.for_pairs() if divided.pairs else given.for_text()
     cache = token_cache(divided, recipe.vocab_size, given, show_progress)
-    description: dict[str, Any] = {"source": name, "sha256": divided.sha256, "left_out": dict(+divided.left_out)}
-    description["columns"] = {part: str(column) for part, column in divided.data._columns.items()}
-    description["named_columns"] = dict(divided.data._named)
-    description["own_splits"] = sorted(divided.own_splits)
-    description |= {"reader": divided.data._reader, "has_history": divided.has_history}
+    description = {
+        "source": name,
+        "sha256": divided.sha256,
+        "left_out": dict(+divided.left_out),
+        "columns": {part: str(column) for part, column in divided.data._columns.items()},
+        "named_columns": dict(divided.data._named),
+        "own_splits": sorted(divided.own_splits),
+        "reader": divided.data._reader,
+        "has_history": divided.has_history,
+    }
     pairs = PairData(recipe, cache, description, partial(training_examples, recipe, divided)) if divided.pairs else None
-    if show_progress:
-        show_once(divided.data, preview(divided, cache, name, pairs))
+    if show_progress and (text := preview(divided, cache, name, pairs)) not in divided.data._shown:  # as for a twin
+        print(harmless(text), file=sys.stderr)
+        divided.data._shown.add(text)
     data: TrainingData = pairs or TextData(
         recipe, cache.tokenizer, cache.tokens("train"), [cache.tokens("validation")[:-1]], description
     )
@@ -160,16 +157,15 @@ def cached_data(
 
 
 def training_data(
-    recipe: Recipe, given: Tokenizer | None = None, data: Data | None = None, show_progress: bool = False
+    recipe: Recipe, given: Tokenizer | None = None, data: Data | SplitData | None = None, show_progress: bool = False
 ) -> TrainingData:
     """With the `given` tokenizer, or one learned from the data. `data` stands in for the recipe's `file`."""
     if recipe.task and (chosen := task(recipe.task)).finite:
-        return cached_data(
-            recipe, given, SplitData(task_data(chosen, 0), recipe.held_out), f"the {chosen.name} task", show_progress
-        )
+        divided = SplitData(task_data(chosen, 0), recipe.held_out)
+        return cached_data(recipe, given, divided, f"the {chosen.name} task", show_progress)
     if recipe.task:
         return TaskData(recipe, recipe.task, given)
     if recipe.file is None:
         return stdlib_data(recipe, given and given.for_text())
-    data = data or Data(Path(recipe.file))
-    return cached_data(recipe, given, SplitData(data, recipe.held_out), data.name, show_progress)
+    divided = as_split(data or Data(Path(recipe.file)), recipe.held_out)
+    return cached_data(recipe, given, divided, divided.data.name, show_progress)

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..common.files import read_json, read_tensors, write_tensors
+from ..common.files import read_tensors, write_tensors
 from .checkpoint import CONFIG, FORMAT, NGRAMS, RESUME, TOKENIZER, WEIGHTS, newer_format
 from .optimizer import Optimizer
 
@@ -106,7 +107,7 @@ class RunState:
 
 class RunKind(NamedTuple):
     name: str
-    files: tuple[str, ...]  # its products, the first of which describes them
+    files: tuple[str, ...]  # what it produces; the first file describes the others
     mark: str  # a key of that file, which no other program's has
 
 
@@ -115,19 +116,25 @@ DRAFTER_RUN = RunKind("drafter", ("drafter.json", "drafter.safetensors"), mark="
 
 
 def has_mark(folder: Path, kind: RunKind) -> bool | None:
-    """None if the file that would have it is absent or damaged."""
+    """Return whether `folder` has our description of a run of this kind, or None if that file is absent or damaged."""
+    path = folder / kind.files[0]
     try:
-        return read_json(folder / kind.files[0]).keys() >= {"format", kind.mark}
-    except (FileNotFoundError, ValueError):
+        content = json.loads(path.read_bytes()) if path.is_file() else None
+    except (json.JSONDecodeError, UnicodeDecodeError):
         return None
+    return content.keys() >= {"format", kind.mark} if isinstance(content, dict) else None
 
 
 def resumable_kind(folder: Path) -> RunKind | None:
-    """By its saved state, which a run has before it has any product."""
+    """Return the kind of run whose state is saved in `folder`, or None if no state there can be read."""
     try:
-        return MODEL_RUN if "objective" in stored_identity(folder) else DRAFTER_RUN if stored_identity(folder) else None
-    except ValueError:
+        with safe_open(folder / RESUME, "pt") as file:
+            header = json.loads((file.metadata() or {}).get("run", "{}"))
+    except (OSError, SafetensorError, json.JSONDecodeError):
         return None
+    if not (isinstance(header, dict) and header.get("format") == FORMAT and header.get("identity")):
+        return None
+    return MODEL_RUN if "objective" in header["identity"] else DRAFTER_RUN
 
 
 def foreign(folder: Path, name: str) -> FileExistsError:
@@ -142,14 +149,10 @@ def require_own_folder(folder: Path, kind: RunKind) -> None:
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file; choose a folder")
     resumable = resumable_kind(folder)
-    if (
-        (folder / RESUME).exists()
-        and not resumable
-        and not any(has_mark(folder, each) for each in (MODEL_RUN, DRAFTER_RUN))
-    ):
+    marks = {each: has_mark(folder, each) for each in (MODEL_RUN, DRAFTER_RUN)}
+    if (folder / RESUME).exists() and not resumable and not any(marks.values()):
         raise foreign(folder, RESUME)
-    for other in (MODEL_RUN, DRAFTER_RUN):
-        mark = has_mark(folder, other)
+    for other, mark in marks.items():
         found = [name for name in other.files if (folder / name).exists()]
         ours = mark or (mark is None and resumable == other)
         if found and not ours:

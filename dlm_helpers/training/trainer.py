@@ -12,30 +12,120 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common.devices import Device, hardware, has_fast_bf16, training_dtype
-from ..common.files import locked
+from ..common.devices import hardware, has_fast_bf16, training_dtype
 from ..common.functions import STORED_PREFIX
 from ..common.shipped import find_checkpoint
-from ..decoding.checks import require_flags
 from ..decoding.ngrams import count_ngrams
 from ..diffusion.batch import Loss
 from ..diffusion.objectives import ar_loss
 from ..pretrained.encoder import Encoder
+from ..pretrained.published import Base, Published, load_published, whole_fingerprint, with_mask
 from ..records.source import Data
-from ..text.tokenizer import Tokenizer, as_tokenizer
-from .checkpoint import NO_PROMPTS, PROMPTS, Checkpoint, has_public_data, pack_ngrams, save_checkpoint
+from ..records.splits import SplitData
+from ..text.tokenizer import Tokenizer
+from ..transformer import Transformer, TransformerConfig
+from ..transformer.adapters import Adapted
+from .checkpoint import (
+    NO_PROMPTS,
+    PROMPTS,
+    Checkpoint,
+    has_public_data,
+    load_checkpoint,
+    pack_ngrams,
+    save_checkpoint,
+    total_positions,
+)
 from .data import generator_for, in_pieces, is_mostly_padding, total_bits
 from .loop import Trainer
-from .networks import origin_of, random_network
 from .optimizer import Optimizer
 from .pairs import PairData, TaskData
 from .policy import Policy
 from .ranks import Ranks
-from .recipe import OPENING_TOKENS, Recipe
+from .recipe import OPENING_TOKENS, SIZES, Recipe
 from .sources import training_data
-from .state import MODEL_RUN, Budget, RunState, require_own_folder
+from .state import MODEL_RUN, Budget, RunState
 
 HOOKS = {"examples", "policy"}  # what a loss is also given, if it has a parameter for it
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Weights to start from, ready to train."""
+
+    network: Any
+    tokenizer: Tokenizer
+    fingerprint: str
+    base: Base | None = None  # the published model under adapters
+    positions: int = 0  # the compute that our own runs have spent on them
+    prompts: Tensor = NO_PROMPTS  # the `prompt_key` of all that those runs were trained on
+    whole_fingerprint: str | None = None  # where `fingerprint` covers only some of the weights
+
+
+def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer:
+    """The tokenizer and the objective decide some of any shape."""
+    config = replace(
+        recipe.config or TransformerConfig(vocab_size=recipe.vocab_size, **SIZES[recipe.size]),  # type: ignore[arg-type]
+        vocab_size=tokenizer.vocab_size,
+        context=recipe.context,
+        input_only=tokenizer.input_only,
+        timed=recipe.timed,
+        learned_positions=recipe.learned_positions,
+    )
+    return Transformer(config, recipe.seed)
+
+
+def converted(published: Published, recipe: Recipe) -> Published:
+    """A causal model gains a mask. Under full attention it still predicts from the position before, as Dream does."""
+    if not published.causal and not recipe.full_attention:
+        raise ValueError(f"{published.name} is not a causal model, so its objective must be 'mdlm'")
+    if recipe.context > (longest := published.network.config.context):
+        raise ValueError(f"context={recipe.context} exceeds that of {published.name}, which is {longest}")
+    return with_mask(published, shifted=recipe.full_attention) if published.causal else published
+
+
+def with_adapters(published: Published, recipe: Recipe, rank: int, device: torch.device) -> Adapted:
+    if not isinstance(published.network, Transformer):
+        raise ValueError(f"lora is for Llama-shaped models, and {published.name} is an encoder; leave lora out")
+    dtype = training_dtype(device)
+    return Adapted(published.network, rank, published.tokenizer.mask_id, recipe.seed, dtype).to(device)
+
+
+def unfrozen(network: Any, recipe: Recipe, device: torch.device) -> Any:
+    network.config = replace(network.config, context=recipe.context)
+    return network.to(device).requires_grad_(True).train()
+
+
+def published_origin(recipe: Recipe, source: str, device: torch.device) -> Origin:
+    published = load_published(source, device, torch.float32)
+    if not recipe.lora:
+        whole = whole_fingerprint(published.network)
+        published = converted(published, recipe)
+        network = unfrozen(published.network, recipe, device)
+        return Origin(network, published.tokenizer, published.fingerprint, whole_fingerprint=whole)
+    base = Base.of(source, published)
+    published = converted(published, recipe)
+    return Origin(with_adapters(published, recipe, recipe.lora, device), published.tokenizer, base.fingerprint, base)
+
+
+def own_origin(recipe: Recipe, stored: Checkpoint, device: torch.device) -> Origin:
+    if stored.base and recipe.lora:
+        network: Any = with_adapters(converted(stored.base.load(device), recipe), recipe, recipe.lora, device)
+        network.load_state_dict(stored.weights)
+    else:
+        network = unfrozen(stored.network(), recipe, device)
+        if recipe.full_attention != stored.recipe.full_attention and recipe.pretrained:
+            if not isinstance(network, Transformer):
+                raise ValueError(f"{recipe.start} has only full attention, so its objective must be 'mdlm'")
+            network.config = replace(network.config, shifted=recipe.full_attention)
+    history = total_positions(stored.training), stored.prompts
+    return Origin(network, stored.tokenizer, whole_fingerprint(network), stored.base, *history)
+
+
+def origin_of(recipe: Recipe, device: torch.device) -> Origin | None:
+    """None for a run from scratch, whose network depends on the tokenizer that its data gives."""
+    if recipe.start:
+        return own_origin(recipe, load_checkpoint(find_checkpoint(recipe.start)), device)
+    return published_origin(recipe, recipe.pretrained, device) if recipe.pretrained else None
 
 
 def loss_of(recipe: Recipe) -> Loss:
@@ -63,7 +153,7 @@ class ModelTrainer(Trainer):
         self,
         recipe: Recipe,
         device: torch.device,
-        data: Data | None = None,
+        data: Data | SplitData | None = None,
         progress: bool = False,
         tokenizer: Tokenizer | None = None,
     ) -> None:
@@ -81,9 +171,8 @@ class ModelTrainer(Trainer):
 
         network = origin.network if origin else random_network(recipe, self.data.tokenizer).to(device)
         if isinstance(network, Encoder) and isinstance(self.data, PairData):  # an answer must be able to end
-            network.config = replace(
-                network.config, never=sorted(set(network.config.never) - {self.data.tokenizer.end_id})
-            )
+            never = set(network.config.never) - {self.data.tokenizer.end_id}
+            network.config = replace(network.config, never=sorted(never))
         # Adapters read a shared opening once, so their compute is counted where tokens are embedded.
         counted = network.get_submodule("embed" if recipe.lora else "")
         counted.register_forward_pre_hook(self._count_positions, with_kwargs=True)
@@ -96,7 +185,7 @@ class ModelTrainer(Trainer):
             "the starting weights' fingerprint": origin.fingerprint if origin else None,
             "the fingerprint of all those weights": origin.whole_fingerprint if origin else None,
             "your tokenizer's hash": tokenizer and hashlib.sha256(tokenizer.to_json().encode()).hexdigest()[:16],
-            "reader": data._reader if data else None,
+            "reader": self.data.description["reader"] if data and recipe.file else None,
         }
         budget = Budget(recipe.steps, recipe.minutes, recipe.positions)
         state = RunState(identity, network, optimizer)
@@ -172,9 +261,8 @@ class ModelTrainer(Trainer):
         with eager:
             bits = total_bits(state.network.eval(), self.recipe, batches, draws=1 if self.device.type == "cpu" else 8)
         state.network.train()
-        bits_per_byte = bits / sum(
-            self.data.tokenizer.count_bytes(batch.x0[batch.scored].tolist()) for batch in batches
-        )
+        size = sum(self.data.tokenizer.count_bytes(batch.x0[batch.scored].tolist()) for batch in batches)
+        bits_per_byte = bits / size
         if not math.isfinite(bits_per_byte):
             raise FloatingPointError(
                 f"the held-out loss is not finite at step {progress.steps}. What was saved before is intact."
@@ -219,48 +307,3 @@ class ModelTrainer(Trainer):
 
     def save(self, folder: Path) -> None:
         save_checkpoint(self.checkpoint(), folder)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """How a recipe is run, and what it cannot store."""
-
-    device: Device = None
-    overwrite: bool = False
-    progress: bool = True
-    compile: bool = False
-    tokenizer: Any = None
-
-    def __post_init__(self) -> None:
-        require_flags(overwrite=self.overwrite, progress=self.progress, compile=self.compile)
-
-
-def require_runnable(recipe: Recipe, folder: Path, data: Data | None, options: RunOptions) -> None:
-    """All that can be refused before any work."""
-    if data and data.would_read(folder):
-        raise ValueError(f"{folder} is inside the data's folder, so it would be read as data; choose another out")
-    if options.compile and not recipe.lora:
-        raise ValueError("compile=True is for a run with lora=")
-    if options.tokenizer is not None and (recipe.pretrained or recipe.start):
-        raise ValueError("weights to start from come with their tokenizer, so tokenizer= cannot be given too")
-    source = find_checkpoint(recipe.start) if recipe.start else recipe.pretrained
-    if source and folder.resolve() == Path(source).expanduser().resolve():
-        raise FileExistsError(f"{folder} holds the weights to start from; choose another folder")
-    if Ranks.here().leads:
-        require_own_folder(folder, MODEL_RUN)
-
-
-def run_recipe(
-    recipe: Recipe, folder: Path, device: torch.device, data: Data | None, options: RunOptions
-) -> Checkpoint:
-    """Train in `folder`, continuing the same run if it is there."""
-    require_runnable(recipe, folder, data, options)
-    show_progress = options.progress and Ranks.here().leads
-    tokenizer = None if options.tokenizer is None else as_tokenizer(options.tokenizer)
-    trainer = ModelTrainer(recipe, device, data, show_progress, tokenizer)
-    if options.compile:
-        for layer in trainer.state.network.layers:
-            layer.compile(dynamic=True)
-    with trainer.ranks.joined(device), locked(folder) if trainer.ranks.leads else nullcontext():
-        trainer.run(folder, show_progress, options.overwrite)
-    return trainer.checkpoint()

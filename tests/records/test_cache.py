@@ -3,6 +3,7 @@ from helpers import PROSE
 
 from dlm_helpers import Data
 from dlm_helpers.records import cache, source
+from dlm_helpers.records import splits as splitting
 from dlm_helpers.records.splits import SplitData
 from dlm_helpers.tasks.base import split_of_text
 
@@ -37,7 +38,7 @@ def test_many_documents_go_by_their_text_so_that_copies_stay_together():
 
 def test_a_file_read_in_pieces_has_the_tokens_of_the_whole(book, monkeypatch):
     monkeypatch.setattr(source, "PIECE", 100)
-    monkeypatch.setattr(cache, "AT_ONCE", 500)
+    monkeypatch.setattr(splitting, "CHUNK", 500)
     made = cache.token_cache(SplitData(Data(book), 0.1), 330, None)
     assert made.tokens("train").tolist() == [
         *made.tokenizer.encode(PROSE[: int(0.9 * len(PROSE))]),
@@ -61,11 +62,12 @@ def test_it_tokenizes_once_and_again_only_after_damage_or_an_interruption(book, 
     assert len(calls) == 2 and cache.token_cache(data, 330, None).tokens("train").tolist() == tokens and len(calls) == 3
 
 
-def test_data_that_changes_between_readings_is_not_cached():
+def test_the_cache_has_the_text_that_was_hashed_even_if_the_data_changes_afterwards():
     data = SplitData(Data(rows := [PROSE]), 0.1)
     rows[0] = PROSE.upper()
-    with pytest.raises(ValueError, match="changed while it was being read"):
-        cache.token_cache(data, 330, None)
+    made = cache.token_cache(data, 330, None)
+    assert made.tokenizer.decode(made.tokens("train")[:-1].tolist()) == PROSE[: int(0.9 * len(PROSE))]
+    assert cache.token_cache(SplitData(Data(rows), 0.1), 330, None).folder != made.folder
 
 
 @pytest.mark.parametrize(
