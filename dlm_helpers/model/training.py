@@ -1,4 +1,4 @@
-"""Training a model, with or without its twin."""
+"""`train` and `train_twins`, which check their arguments and folder, parse the data, and run the trainer."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ from ..training.checkpoint import CONFIG, read_config
 from ..training.defaults import complete_recipe, twin_recipe
 from ..training.ranks import Ranks
 from ..training.recipe import Recipe
-from ..training.state import ADVICE, MODEL_RUN, RESUME, require_own_folder, require_same_run, stored_identity
+from ..training.state import MODEL_RUN, OVERWRITE_ADVICE, RESUME, require_own_folder, require_same_run, stored_identity
 from ..training.trainer import ModelTrainer
 from .loading import Source, load, parts_of, twin_folder, twin_of
 from .model import Model
@@ -31,7 +31,7 @@ from .model import Model
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """How a recipe is run, and what it cannot store."""
+    """Holds the arguments of `train` that a recipe does not store."""
 
     device: Device = None
     overwrite: bool = False
@@ -44,7 +44,7 @@ class RunOptions:
 
 
 def require_runnable(recipe: Recipe, folder: Path, source: Data | SplitData | None, options: RunOptions) -> None:
-    """All that can be refused before any work."""
+    """Raise an error for whatever can be refused before any work is done."""
     data = source.data if isinstance(source, SplitData) else source
     if data and data.would_read(folder):
         raise ValueError(f"{folder} is inside the data's folder, so it would be read as data; choose another out")
@@ -60,6 +60,7 @@ def require_runnable(recipe: Recipe, folder: Path, source: Data | SplitData | No
 
 
 def run_folder(out: Source | None, label: str, progress: bool) -> Path:
+    """Return `out` as a path, or a new one under `runs/`."""
     folder = Path(out).expanduser() if out is not None else new_run_folder(label)
     if out is None and progress and Ranks.here().leads:
         print(f"Training in {folder}", file=sys.stderr)
@@ -67,17 +68,17 @@ def run_folder(out: Source | None, label: str, progress: bool) -> Path:
 
 
 def identity_in(out: Source | None, options: RunOptions) -> dict[str, Any]:
-    """Of the run that this call would continue, or empty."""
+    """Return the identity of the run that this call would continue, or an empty dictionary."""
     if out is None or options.overwrite:
         return {}
     require_own_folder(folder := Path(out).expanduser(), MODEL_RUN)
     return stored_identity(folder)
 
 
-def planned(
+def plan_run(
     data: Any, out: Source | None, options: RunOptions, settings: dict[str, Any]
 ) -> tuple[Recipe, Data | SplitData | None]:
-    """The recipe and its data, which a run that is being continued reads by the rules that it began with."""
+    """Return the recipe and its data. A run that is continued reads its data by the rules that it began with."""
     begun = identity_in(out, options)
     reader = (begun.get("reader") or 1) if begun else READER
     recipe, source = complete_recipe(data, settings, reader)
@@ -133,7 +134,7 @@ def train(
     continues an interrupted run in `out`. With no `out`, the run gets a new folder under `runs/`.
     """
     options = RunOptions(device=device, overwrite=overwrite, progress=progress, compile=compile, tokenizer=tokenizer)
-    recipe, source = planned(data, out, options, settings)
+    recipe, source = plan_run(data, out, options, settings)
     folder = run_folder(out, recipe.objective, progress)
     require_runnable(recipe, folder, source, options)
     with parsed(source, recipe) as divided:
@@ -141,7 +142,7 @@ def train(
 
 
 def start_of_twin(recipe: Recipe) -> str | None:
-    """The starting model's own twin, or else its AR mode."""
+    """Return what the twin starts from: the starting model's own twin, or else that model's AR mode."""
     if not recipe.start:
         if recipe.pretrained and not read_without_weights(recipe.pretrained)[2]:
             raise ValueError(f"{recipe.pretrained} is not a causal model, so it has no AR twin; use train")
@@ -159,7 +160,7 @@ def train_twins(data: Any = None, *, out: Source | None = None, **options: Any) 
     It takes what `train` does. The first model gets half of `minutes`, and its twin needs about as long.
     """
     run = RunOptions(**{each.name: options.pop(each.name) for each in fields(RunOptions) if each.name in options})
-    recipe, source = planned(data, out, run, options)
+    recipe, source = plan_run(data, out, run, options)
     if recipe.abilities == {Ability.NEXT_TOKEN}:
         raise ValueError(f"objective={recipe.objective!r} is the twin's; give the diffusion model's objective")
     twin_start = start_of_twin(recipe)
@@ -170,7 +171,7 @@ def train_twins(data: Any = None, *, out: Source | None = None, **options: Any) 
     require_runnable(replace(recipe, start=twin_start), beside, source, run)
     occupied = any((beside / name).exists() for name in (RESUME, CONFIG))
     if occupied and not run.overwrite and not (folder / RESUME).exists():
-        raise FileExistsError(f"{beside}, where the twin would go, holds another run. {ADVICE}")
+        raise FileExistsError(f"{beside}, where the twin would go, holds another run. {OVERWRITE_ADVICE}")
     if half := identity_in(folder, run).get("minutes"):
         require_same_run({"minutes": 2 * half}, {"minutes": recipe.minutes}, folder)
     require_runnable(recipe, folder, source, run)

@@ -21,11 +21,11 @@ from .start import Reward, planned_recipe, rehearsal, reward_of, train_further
 
 METHODS = ("certainty", "trajectories")
 RATE_SHARE = 0.1
-CAREFUL = 0.99  # the teacher's threshold
+TEACHER_THRESHOLD = 0.99  # the teacher's threshold
 
 
 def certainty_loss(recipe: Recipe, certainty: float) -> Callable[..., Tensor]:
-    """The recipe's usual loss, with certainty forcing at its noisy positions."""
+    """Return the recipe's usual loss, with certainty forcing at its noisy positions."""
     usual = recipe.with_settings(recipe.method.loss)
     if "token_loss" not in inspect.signature(usual).parameters:
         raise ValueError(f"certainty forcing needs a loss on masked tokens, which objective={recipe.objective!r} lacks")
@@ -45,7 +45,7 @@ def trajectory_loss(
     reward: Reward | None,
     certainty: float,
 ) -> Tensor:
-    """From a state that the teacher passed through, predict at once all that it went on to write in the block.
+    """Return the loss of predicting at once, from a state of the teacher's, all that it then wrote in the block.
 
     With a `reward`, only answers that score above zero count.
     """
@@ -87,7 +87,7 @@ def distill(
         return train_further(start, data, certainty_loss(recipe, certainty), RATE_SHARE, **settings)
 
     frozen = load(start, settings.get("device"), dtype="float32")
-    decoder = frozen.decoder(teacher) if teacher else frozen.decoder("diffusion", threshold=CAREFUL)
+    decoder = frozen.decoder(teacher) if teacher else frozen.decoder("diffusion", threshold=TEACHER_THRESHOLD)
     loss = partial(
         trajectory_loss,
         teacher=frozen.runner,

@@ -21,7 +21,7 @@ AR_WEIGHT = 0.1
 
 
 def advantages(rewards: Tensor) -> Tensor:
-    """(prompts, group): each reward less the mean of the others in its group, which leaves the gradient unbiased.
+    """Return each reward (prompts, group) less the mean of the others in its group. The gradient stays unbiased.
 
     The original GRPO also divides by the group's standard deviation, which favours prompts that seldom vary.
     """
@@ -43,7 +43,7 @@ def grpo_loss(
     threshold: float,
     ar_weight: float,
 ) -> Tensor:
-    """Minus the mean reward, with an unbiased estimate of its gradient.
+    """Return minus the mean reward, with an unbiased estimate of its gradient.
 
     Each group is used for one step, by the weights that wrote it, so there is no ratio to clip.
     """
@@ -54,9 +54,9 @@ def grpo_loss(
     rewards = torch.tensor(scores, dtype=torch.float64) - pass_cost * passes
     weights = advantages(rewards.view(-1, group)).flatten()
 
-    telling = weights.abs().gt(1e-9).nonzero()[:, 0].tolist() or [0]  # an advantage of zero adds nothing
-    log_p = policy.log_likelihood([rows[index] for index in telling], temperature, threshold, generator)
-    surrogate = (weights[telling].to(log_p) * log_p).sum() / len(rows)
+    informative = weights.abs().gt(1e-9).nonzero()[:, 0].tolist() or [0]  # an advantage of zero adds nothing
+    log_p = policy.log_likelihood([rows[index] for index in informative], temperature, threshold, generator)
+    surrogate = (weights[informative].to(log_p) * log_p).sum() / len(rows)
     minus_reward = surrogate.detach() - surrogate - float(rewards.mean())
     return minus_reward + rehearsal(network, batch, policy, ar_weight)
 

@@ -1,4 +1,4 @@
-"""What the ways of post-training share: the model that they start from, its checker, and the run."""
+"""What distillation and reinforcement learning share: the starting model's recipe, the reward, and the run."""
 
 import os
 from collections.abc import Callable
@@ -26,7 +26,7 @@ Reward = Callable[[Example, str], float]
 
 
 def rehearsal(network: Network, batch: Batch, policy: Policy, weight: float = 1.0) -> Tensor | float:
-    """The next-token loss on the data. A joint model that trains only its diffusion mode soon forgets the other."""
+    """Return a joint model's next-token loss on the data. Trained on diffusion alone, it soon forgets its AR mode."""
     return weight * ar_loss(network, batch) if weight and policy.recipe.method.has_both_modes else 0.0
 
 
@@ -39,11 +39,12 @@ def recipe_of(start: Source) -> Recipe:
 
 
 def checked(check: Check, example: Example, answer: str) -> float:
+    """Score an answer by `check`. Stored runs record this function's name, so it must not change."""
     return float(score_of(check, Case(example.prompt, [example.answer]), answer))
 
 
 def planned_recipe(start: Source, data: Any, settings: dict[str, Any]) -> Recipe:
-    """Of ordinary training from `start`, on this data."""
+    """Return the recipe that ordinary training from `start` would have on this data."""
     before = recipe_of(start)
     own = {each.name: settings[each.name] for each in fields(Recipe) if each.name in settings}
     if data is None and before.file and not (before.task or own.get("task") or own.get("file")):
@@ -52,7 +53,7 @@ def planned_recipe(start: Source, data: Any, settings: dict[str, Any]) -> Recipe
 
 
 def reward_of(check: Check | str | None, recipe: Recipe) -> Reward:
-    """A user's `check(prompt, expected, answer)`, or else the task's own checker, or else exact match."""
+    """Return the reward: a user's `check(prompt, expected, answer)`, or else the task's checker, or exact match."""
     if isinstance(check, str) and is_reference(check):
         check = load_function(check)
     if check is not None:
@@ -63,7 +64,10 @@ def reward_of(check: Check | str | None, recipe: Recipe) -> Reward:
 
 
 def train_further(start: Source, data: Any, loss: Callable[..., Any], rate_share: float, **settings: Any) -> Model:
-    """At `rate_share` of the start's learning rate. The likelihood may well get worse, so the last weights are kept."""
+    """Train from `start` with `loss`, at `rate_share` of its learning rate.
+
+    The last weights are kept, since the held-out likelihood may well get worse.
+    """
     recipe = recipe_of(start)
     defaults: dict[str, Any] = {"learning_rate": rate_share * recipe.learning_rate, "weight_decay": 0.0, "keep": "last"}
     defaults["seed"] = recipe.seed + 1  # or else it would meet its first examples again

@@ -1,4 +1,8 @@
-"""Data: reading a user's as records, splitting it, and tokenizing it into a cache. And what a task is."""
+"""A user's data on its way to training, in the order that it travels.
+
+`source` names it, `folders` and `tables` read its rows, `columns` and `rows` make texts or pairs of them, `splits`
+stores and divides those, and `cache` holds their tokens on disk.
+"""
 
 from .source import Data
 

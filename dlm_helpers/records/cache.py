@@ -30,7 +30,7 @@ TOKENIZER_SAMPLE = 10_000_000  # characters
 
 
 def sample_for_tokenizer(data: SplitData) -> Iterator[str]:
-    """Spread evenly over the training split."""
+    """Yield texts to learn a tokenizer from, spread evenly over the training split."""
     training = (item for split, item in data if split == "train")
     for item in islice(training, 0, None, 1 + data.characters // TOKENIZER_SAMPLE):
         yield from texts_of(item)
@@ -53,6 +53,7 @@ def require_no_markup(texts: list[str], tokenizer: Tokenizer, name: str) -> None
 
 
 def write_tokens(data: SplitData, tokenizer: Tokenizer, folder: Path, show_progress: bool) -> None:
+    """Tokenize all the splits into the files of a cache in `folder`."""
     written = dict.fromkeys(SPLITS, 0)
     with ExitStack() as stack:
         tokens = {split: stack.enter_context((folder / f"{split}.tokens").open("wb")) for split in SPLITS}
@@ -88,25 +89,28 @@ def write_tokens(data: SplitData, tokenizer: Tokenizer, folder: Path, show_progr
         data.require(split, count)
 
 
-def mapped(path: Path, kind: type[np.integer]) -> np.ndarray:
+def memory_map(path: Path, kind: type[np.integer]) -> np.ndarray:
     with path.open("rb") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), kind)
 
 
 @dataclass(frozen=True)
 class TokenCache:
+    """Maps the files of a finished cache into memory."""
+
     folder: Path
     tokenizer: Tokenizer
 
     def tokens(self, split: str) -> np.ndarray:
-        return mapped(self.folder / f"{split}.tokens", id_type(self.tokenizer))
+        return memory_map(self.folder / f"{split}.tokens", id_type(self.tokenizer))
 
     @property
     def training_keys(self) -> np.ndarray:
-        return mapped(self.folder / "train.keys", np.int64)
+        return memory_map(self.folder / "train.keys", np.int64)
 
     def rows(self, split: str) -> np.ndarray:
-        return mapped(self.folder / f"{split}.rows", np.int64).reshape(-1, 3)
+        """Return each pair's start, prompt length and whole length, as an array (pairs, 3)."""
+        return memory_map(self.folder / f"{split}.rows", np.int64).reshape(-1, 3)
 
 
 def manifest(folder: Path) -> bytes:
@@ -127,7 +131,10 @@ def is_intact(folder: Path) -> bool:
 
 
 def token_cache(data: SplitData, vocab_size: int, given: Tokenizer | None, show_progress: bool = True) -> TokenCache:
-    """With the `given` tokenizer, or one learned from the training split. A damaged cache is made again."""
+    """Return the data's tokens, by the `given` tokenizer or else one learned from the training split.
+
+    They are made only if the cache lacks them, or is damaged.
+    """
     key = (LAYOUT, data.data._reader, data.sha256, data.held_out, given.identity if given else vocab_size)
     folder = cache_folder() / "tokens" / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Which files of a folder are data, and which split each belongs to."""
+"""Choosing the files of a folder that are data, and the split that each belongs to."""
 
 import os
 import re
@@ -31,8 +31,8 @@ def is_binary(path: Path) -> bool:
         return True
 
 
-def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    """In the order of their paths. A pattern may also be one file's path."""
+def matching_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    """Return the files that match any pattern, sorted by path. A pattern may also be one file's path."""
     found: set[Path] = set()
     for pattern in patterns:
         exact = Path(pattern).expanduser()
@@ -46,8 +46,8 @@ def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
 
 
 def data_files(folder: Path, patterns: Sequence[str], left_out: Counter[str]) -> list[Path]:
-    """Its tables, or else its text files."""
-    every = matching(folder, patterns or ["*"])
+    """Return a folder's tables, or its text files if it has no tables. Count the others in `left_out`."""
+    every = matching_files(folder, patterns or ["*"])
     if not patterns:
         left_out["links to folders"] += sum(path.is_symlink() and path.is_dir() for path in folder.rglob("*"))
     inside = {path: path.relative_to(folder).parts if path.is_relative_to(folder) else () for path in every}
@@ -69,7 +69,7 @@ def data_files(folder: Path, patterns: Sequence[str], left_out: Counter[str]) ->
 
 
 def splits_named_in(name: str) -> list[str]:
-    """By the words that `datasets` knows, in a split's name or a file's path. The strictest comes first."""
+    """Return the splits that a name or a path mentions, in the words that `datasets` knows, test first."""
     settle_progress_bars()
     from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
 
@@ -78,7 +78,7 @@ def splits_named_in(name: str) -> list[str]:
 
 
 def split_of_path(name: str) -> str | None:
-    """The file's own name counts before that of its folder."""
+    """Return the split that a path names, if any. The file's own name counts before its folder's."""
     for part in reversed(name.split("/")):
         if len(named := splits_named_in(part)) > 1:
             raise ValueError(
@@ -94,7 +94,10 @@ def relative_name(path: Path, folder: Path) -> str:
 
 
 def by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """Text files are divided only if all are named for a split, since any source tree has files called test."""
+    """Group files by the split that their paths name.
+
+    Text files are grouped only if all of them name a split, since any source tree has files called test.
+    """
     names = {path: relative_name(path, folder) for path in files}
     data = [path for path in files if not ABOUT_THE_DATA.fullmatch(path.name)]
     if len(data) < 2 or not all(is_table(path) or splits_named_in(names[path]) for path in data):
@@ -106,7 +109,7 @@ def by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
 
 
 def without_unnamed(folder: Path, found: dict[str, list[Path]], left_out: Counter[str]) -> dict[str, list[Path]]:
-    """Where some tables are named for training, leave out those that name no split: they may hold all the rows."""
+    """Leave out the tables that name no split, if others are named for training. They may hold all the rows."""
     tables = list(filter(is_table, found.get("train", ())))
     named = [path for path in tables if "train" in splits_named_in(relative_name(path, folder))]
     if not named:

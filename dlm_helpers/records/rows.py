@@ -1,4 +1,4 @@
-"""From a table's row to records: a text, or pairs of a prompt and an answer."""
+"""Turning a table's row into records: a text, or pairs of a prompt and an answer."""
 
 import json
 import math
@@ -20,7 +20,7 @@ from ..text.messages import (
     text_with_calls,
     with_results_apart,
 )
-from .columns import BESIDE, Named, find_columns, no_columns, require_one_reading, with_dotted_names
+from .columns import EXTRA_COLUMNS, Named, find_columns, no_columns, require_one_reading, with_dotted_names
 
 LONGEST_RECORD = 2**24  # characters
 LONGEST_HISTORY = 2**16  # characters, which is eight for each token of the longest context
@@ -28,26 +28,30 @@ MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"')
 
 
 class Pair(NamedTuple):
+    """Holds one answer to learn, with the turns of the conversation before it."""
+
     turns: tuple[tuple[str, str], ...]  # (role, text), before the answer
     answer: str
     with_calls: str = ""  # if there are tools or calls: all the messages as JSON, for a template that can write them
 
     @property
     def prompt(self) -> str | list[Message]:
-        """As `generate` takes it."""
+        """Return the prompt as `generate` takes it: a string for one request, and otherwise messages."""
         if [role for role, _ in self.turns] == ["user"] and not (self.with_calls and "tools" in self.messages[0]):
             return self.turns[0][1]
         return self.messages[:-1]
 
     @property
     def messages(self) -> list[Message]:
-        """The answer is the last."""
+        """Return the whole conversation, which ends with the answer."""
         if self.with_calls:
             return list(json.loads(self.with_calls))
         return [{"role": role, "content": text} for role, text in (*self.turns, ("assistant", self.answer))]
 
 
 class Turn(NamedTuple):
+    """Holds one message of a conversation, and whether training learns it."""
+
     message: Message
     learned: bool = True  # false for an assistant's turn that is only context
     reasons: bool = False  # whether it has reasoning beside its content
@@ -62,7 +66,7 @@ def is_false(cell: Any) -> bool:
 
 
 def cell_text(cell: Any) -> str:
-    """Numbers keep their spelling, and a missing value is empty."""
+    """Return a cell as text. Numbers keep their spelling, and a missing value is empty."""
     if is_missing(cell):
         return ""
     if isinstance(cell, bool):
@@ -82,7 +86,7 @@ def cell_text(cell: Any) -> str:
 
 
 def list_in(cell: Any, what: str) -> list[Any]:
-    """A CSV holds a list as JSON."""
+    """Return the list in a cell, which a CSV holds as JSON. `what` names it in an error."""
     if isinstance(cell, str):
         try:
             cell = json.loads(cell.strip() or "[]")
@@ -103,18 +107,21 @@ def holds_messages(cell: Any) -> bool:
     return isinstance(cell, list | tuple) and bool(cell) and isinstance(cell[0], Mapping)
 
 
-def said(role: str, cell: Any, learned: bool = True) -> Turn:
+def text_turn(role: str, cell: Any, learned: bool = True) -> Turn:
     return Turn({"role": role, "content": cell_text(cell)}, learned)
 
 
 def system_text(cell: Any) -> Any:
-    """Some tools give it as parts."""
+    """Return a system prompt's cell, with its parts joined if it has several."""
     cell = cell.get("parts", cell) if isinstance(cell, Mapping) else cell
     return content_text(cell) if isinstance(cell, list | tuple) else cell
 
 
 def turns_in(cell: Any) -> list[Turn]:
-    """OpenAI marks a turn that is not to be learned with `weight`, Axolotl with `train`, torchtune with `masked`."""
+    """Return the turns in a cell of messages.
+
+    OpenAI marks a turn that is not to be learned with `weight`, Axolotl with `train`, and torchtune with `masked`.
+    """
     given = [{"text": None, **each} if isinstance(each, Mapping) else each for each in list_in(cell, "messages")]
     turns = []
     for original, message in zip(given, normalized_messages(given), strict=True):
@@ -125,25 +132,26 @@ def turns_in(cell: Any) -> list[Turn]:
 
 
 def prompt_turns(cells: Mapping[str, Any]) -> list[Turn]:
+    """Return the turns before a row's answer: any history, and then the request with its input and context."""
     if holds_messages(cells["prompt"]):
         return [Turn(turn.message, learned=False) for turn in turns_in(cells["prompt"])]
     turns = []
     for exchange in list_in(cells.get("history"), "earlier turns"):
         if not isinstance(exchange, list | tuple) or len(exchange) != 2:
             raise ValueError("its history must be a list of [request, reply] pairs")
-        turns += [said("user", exchange[0]), said("assistant", exchange[1], learned=False)]
+        turns += [text_turn("user", exchange[0]), text_turn("assistant", exchange[1], learned=False)]
     parts = (cell_text(cells.get(part)) for part in ("prompt", "input", "context"))
-    return [*turns, said("user", "\n\n".join(filter(None, parts)))]
+    return [*turns, text_turn("user", "\n\n".join(filter(None, parts)))]
 
 
 def conversations_in(cells: Mapping[str, Any]) -> list[list[Turn]]:
-    """One, unless the answer is a list of several that are all right."""
+    """Return a row's conversation, or one for each answer if it lists several right ones."""
     if "messages" in cells:
         turns = turns_in(cells["messages"])
         if cells.get("chosen") and turns and turns[-1].message["role"] != "assistant":  # as LLaMA-Factory has it
             chosen = cells["chosen"]
             if isinstance(chosen, str):
-                last = [said("assistant", chosen)]
+                last = [text_turn("assistant", chosen)]
             else:
                 last = turns_in(chosen if holds_messages(chosen) else [chosen])
             turns = [*(turn._replace(learned=False) for turn in turns), *last]
@@ -152,7 +160,7 @@ def conversations_in(cells: Mapping[str, Any]) -> list[list[Turn]]:
     answer = cells["answer"]
     if not holds_messages(answer):
         answers = answer or [""] if isinstance(answer, list | tuple) else [answer]
-        return [[*prompt, said("assistant", each)] for each in answers]
+        return [[*prompt, text_turn("assistant", each)] for each in answers]
     rest = turns_in(answer)
     repeats_prompt = [turn.message for turn in rest[: len(prompt)]] == [turn.message for turn in prompt]
     return [rest if repeats_prompt else prompt + rest]
@@ -184,8 +192,8 @@ def pairs_in(turns: list[Turn], left_out: Counter[str], longest: float) -> Itera
         left_out["endings of conversations, which have no answer"] += 1
 
 
-def accompanies(part: str, cells: Mapping[str, Any]) -> bool:
-    """A column may have the name of one that stands beside a prompt, and hold something else."""
+def is_as_named(part: str, cells: Mapping[str, Any]) -> bool:
+    """Return whether a column holds what its name suggests. One called "label" or "history" may not."""
     if part == "approval":  # a 0 or a 1 may be a class, so only the words count
         return plain_name(cells[part]) in ("true", "false")
     if part in ("tools", "chosen"):
@@ -195,15 +203,15 @@ def accompanies(part: str, cells: Mapping[str, Any]) -> bool:
     return part != "history" or not isinstance(cells[part], str) or bool(re.match(r"\s*\[\s*[][]", cells[part]))
 
 
-class Formatted(str):
-    """A workbook's cell that is shown in another way than its value is spelled."""
+class FormattedCell(str):
+    """The text of a workbook's cell whose format, such as a date's, makes it show something else."""
 
     place: str
 
 
-def as_meant(part: str, cell: Any) -> Any:
+def parse_cell(part: str, cell: Any) -> Any:
     """Parse the messages that a CSV holds as JSON, and give each tool's result a message of its own."""
-    if isinstance(cell, Formatted):
+    if isinstance(cell, FormattedCell):
         raise ValueError(f"{cell.place}, so what it shows is unknown; make its column text, or save the sheet as CSV")
     if part == "messages":
         cell = list_in(cell, "messages")
@@ -215,7 +223,7 @@ def as_meant(part: str, cell: Any) -> Any:
 
 
 def cells_in(row: Any, named: Named, left_out: Counter[str], reader: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The columns that are read, and their cells, both by parts such as "prompt"."""
+    """Return the columns of a row that are read, and their cells. Both are keyed by part, such as "prompt"."""
     row = plain(row)
     if isinstance(row, str) or is_number(row) or is_missing(row):
         row = {"text": row}
@@ -229,19 +237,19 @@ def cells_in(row: Any, named: Named, left_out: Counter[str], reader: int) -> tup
     if reader > 2:
         require_one_reading(row, columns, named)
     else:
-        unread = {"tools", "chosen", *(BESIDE["prompt"] if "prompt" in named else ())}
+        unread = {"tools", "chosen", *(EXTRA_COLUMNS["prompt"] if "prompt" in named else ())}
         columns = {part: column for part, column in columns.items() if part not in unread}
     cells = {part: row[column] for part, column in columns.items()}
     if reader > 2:
-        cells = {part: as_meant(part, cell) for part, cell in cells.items()}
-    columns = {part: column for part, column in columns.items() if accompanies(part, cells)}
+        cells = {part: parse_cell(part, cell) for part, cell in cells.items()}
+    columns = {part: column for part, column in columns.items() if is_as_named(part, cells)}
     unused = (name for name, cell in row.items() if name not in columns.values() and not is_missing(cell) and str(cell))
     left_out.update(f"cells of the unused column {str(name)[:40]!r}" for name in unused)
     return columns, {part: cells[part] for part in columns}
 
 
 def records_in(cells: Mapping[str, Any], left_out: Counter[str], reader: int) -> Iterator[str | Pair]:
-    """`cells` are by their parts, such as "prompt"."""
+    """Yield the text or the pairs in a row's `cells`, which are keyed by part."""
     if "text" in cells:
         if (text := cell_text(cells["text"])).strip():
             yield text
@@ -250,7 +258,7 @@ def records_in(cells: Mapping[str, Any], left_out: Counter[str], reader: int) ->
     elif plain_name(cells.get("approval")) == "false":
         left_out["rows that are labelled false"] += 1
     else:
-        system = said("system", system_text(cells.get("system")))
+        system = text_turn("system", system_text(cells.get("system")))
         for turns in conversations_in(cells):
             has_own = bool(turns) and turns[0].message["role"] == "system"
             turns = [system, *turns] if system.message["content"].strip() and not has_own else turns
@@ -259,8 +267,8 @@ def records_in(cells: Mapping[str, Any], left_out: Counter[str], reader: int) ->
             yield from pairs_in(turns, left_out, LONGEST_HISTORY if reader > 2 else math.inf)
 
 
-def as_first_read(columns: Mapping[str, Any], cells: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what the first reader passed over, so that a run which it began can be continued on the same text."""
+def cells_of_reader_1(columns: Mapping[str, Any], cells: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the cells that reader 1 ignored, so that a run which it began continues on the same text."""
     if "messages" in cells:
         kept = ("role", "from", "content", "value")
         messages = list_in(cells["messages"], "messages")

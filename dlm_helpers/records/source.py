@@ -1,4 +1,4 @@
-"""Where a user's data is, and its records in order. Text, CSV, JSON Lines and Parquet are read a piece at a time."""
+"""`Data` names a user's data, and yields its records. Text, CSV, JSON Lines and Parquet are read piece by piece."""
 
 import os
 import re
@@ -15,10 +15,10 @@ from ..common.settings import make_plain
 from ..tasks.base import SPLITS
 from ..text.files import opened_text, plain_suffix
 from ..text.messages import plain
-from .columns import SHAPES, USUAL_NAMES, DataMismatch, Named
+from .columns import LAYOUTS, USUAL_NAMES, DataMismatch, Named
 from .folders import by_split, data_files, is_binary, is_table, splits_named_in, without_unnamed
-from .rows import Pair, as_first_read, cells_in, records_in
-from .tables import READERS, PlacedRows, parquet_rows, with_class_names, without_filled_keys
+from .rows import Pair, cells_in, cells_of_reader_1, records_in
+from .tables import READERS, PlacedRows, parquet_rows, with_class_names, without_arrow_nulls
 
 PIECE = 2**16  # characters
 
@@ -31,7 +31,10 @@ Item = Pair | tuple[str, bool]  # a pair, or a piece of text and whether its doc
 
 
 def in_pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """One document, cut after a word where there is one, so that the pieces have the tokens of the whole."""
+    """Yield the pieces of one document, each with whether it is the last.
+
+    Cuts fall after a word where possible, so that the pieces have the same tokens as the whole.
+    """
     held = ""
     for chunk in chunks:
         held = held + chunk
@@ -65,7 +68,7 @@ def rows_of(table: Any, reader: int) -> Iterable[Any]:
 
 @dataclass(frozen=True)
 class Data:
-    """A file, a folder, a hub name, a data set, a DataFrame or a list of rows, with what cannot be guessed about it."""
+    """Names a file, a folder, a hub data set, a `Dataset`, a DataFrame or a list of rows, and how to read it."""
 
     source: Any = None
     _: KW_ONLY
@@ -92,7 +95,7 @@ class Data:
             object.__setattr__(self, "source", None)
         if self.source is None and self.files:
             object.__setattr__(self, "source", Path())
-        if not any(self._named.keys() <= set(shape) for shape in SHAPES):
+        if not any(self._named.keys() <= set(layout) for layout in LAYOUTS):
             raise ValueError("name the column of text, or of messages, or those of prompt and answer; not a mixture")
         if not isinstance(self.source, os.PathLike | Iterable) or isinstance(self.source, Iterator | bytes):
             kind = type(self.source).__name__
@@ -113,19 +116,19 @@ class Data:
 
     @property
     def name(self) -> str:
-        """With no path of this machine in it."""
+        """Return a name to show and to store, which has no path of this machine in it."""
         if self._path:
             return self._path.resolve().name if self._path.is_dir() else self._path.name
         return self.source if isinstance(self.source, str) else f"a {type(self.source).__name__}"
 
     def would_read(self, folder: Path) -> bool:
-        """Whether a run's files in `folder` would become part of this data."""
+        """Return whether a run's files in `folder` would become part of this data."""
         inside = self._path and not self.files and folder.resolve().is_relative_to(self._path.resolve())
         return bool(inside) or any(each.would_read(folder) for each in self._held_out.values())
 
     @cached_property
     def _loaded(self) -> Any:
-        """The rows, or a dictionary of splits, or None if they are ours to read from files."""
+        """Return the rows or a dictionary of splits, or None for files that this package parses itself."""
         path = self._path
         if path and not any((path / name).is_file() for name in ("state.json", "dataset_dict.json")):
             return None
@@ -143,7 +146,7 @@ class Data:
 
     @cached_property
     def _held_out(self) -> dict[str, "Data"]:
-        """`validation` and `test`, with this data's columns."""
+        """Return the sources that `validation` and `test` give, with this data's columns."""
         found = {}
         for split in SPLITS[1:]:
             given = getattr(self, split)
@@ -164,7 +167,7 @@ class Data:
         return isinstance(self._loaded, Mapping) and given in self._loaded
 
     def _own_splits(self, left_out: Counter[str]) -> dict[str, Any]:
-        """Of the rows that `_loaded` has."""
+        """Return the loaded rows by split."""
         loaded = self._loaded
         if not isinstance(loaded, Mapping):
             if self.split and not is_hub_name(self.source):
@@ -182,6 +185,7 @@ class Data:
         return {split: loaded[name] for split, name in names.items()}
 
     def _own_files(self, left_out: Counter[str]) -> dict[str, list[Path]]:
+        """Return the files to parse, by split."""
         assert self._path
         if self.split:
             raise ValueError("split= belongs to a hub name or a DatasetDict; for a folder, use files=")
@@ -199,13 +203,14 @@ class Data:
         return found
 
     def _from_rows(self, rows: PlacedRows, left_out: Counter[str], by_arrow: bool = False) -> Iterator[Item]:
+        """Yield the records of rows. With `by_arrow`, the nulls that Arrow fills in are removed first."""
         named = self._named
         for place, row in rows:
             try:
-                row = without_filled_keys(plain(row)) if by_arrow and self._reader > 2 else row
+                row = without_arrow_nulls(plain(row)) if by_arrow and self._reader > 2 else row
                 columns, cells = cells_in(row, named, left_out, self._reader)
                 self._columns.update(columns)
-                cells = cells if self._reader > 1 else as_first_read(columns, cells)
+                cells = cells if self._reader > 1 else cells_of_reader_1(columns, cells)
                 records = list(records_in(cells, left_out, self._reader))
             except ValueError as error:
                 raise DataMismatch(f"{place}: {error}") from None
@@ -233,7 +238,7 @@ class Data:
         return self._from_rows(placed, left_out, by_arrow=has_features or hasattr(table, "iloc"))
 
     def read_splits(self, left_out: Counter[str]) -> dict[str, Iterator[Item]]:
-        """The training split, and those others that it has. What is passed over is counted in `left_out`."""
+        """Return the records of the training split, and of any others. Count what is skipped in `left_out`."""
         self._columns.clear()
         self._file_names.clear()
         found: dict[str, Iterator[Item]]
@@ -249,7 +254,7 @@ class Data:
         return found
 
     def read(self, left_out: Counter[str]) -> Iterator[Item]:
-        """All its records, whatever their splits."""
+        """Yield all the records, whatever their splits."""
         return chain.from_iterable(self.read_splits(left_out).values())
 
 

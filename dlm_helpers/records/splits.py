@@ -32,18 +32,19 @@ def report_left_out(source: str, left_out: Mapping[str, int]) -> None:
 
 
 def texts_of(item: Item) -> list[str]:
+    """Return all the text in an item: a pair's turns and answer, or the one piece of a document."""
     return [*(text for _, text in item.turns), item.answer] if isinstance(item, Pair) else [item[0]]
 
 
 def bytes_of(item: Item) -> bytes:
-    """No two sequences of items have the same bytes, since UTF-8 has none above 0xF4."""
+    """Return the bytes to hash for an item. Its separators are above 0xF4, so no UTF-8 text contains them."""
     if isinstance(item, Pair):
         return b"\xfe".join(text.encode() for turn in (*item.turns, [item.answer]) for text in turn) + b"\xfd"
     return item[0].encode() + (b"\xff" if item[1] else b"")
 
 
 def prompt_key(item: Item) -> int:
-    """Hash a prompt, or a piece of text, whatever its case and spacing. Stored runs rely on this too."""
+    """Hash a prompt, or a piece of text, whatever its case and spacing. Stored runs rely on these values."""
     texts = [text for _, text in item.turns] if isinstance(item, Pair) else [item[0]]
     words = "\n".join(" ".join(text.casefold().split()) for text in texts)
     return int.from_bytes(hashlib.sha256(words.encode()).digest()[:7])
@@ -174,6 +175,7 @@ class SplitData:
             raise DataMismatch(f"{name} has {written} characters of text; training needs at least {FEWEST_CHARACTERS}")
 
     def _by_position(self, piece: str, ends: bool, before: int) -> Iterator[tuple[str, Item]]:
+        """Cut a piece of text that follows `before` characters at the edges of the splits."""
         last = self.characters
         first_cut = min(max(int(last * (1 - self.held_out)), 1), last - 2)
         middle = (first_cut + last) // 2
@@ -209,6 +211,7 @@ class SplitData:
                 before += len(item[0])
 
     def require(self, split: str, count: int) -> None:
+        """Raise an error if `count`, the size of a split, is zero."""
         if not count:
             raise ValueError(
                 f"{self.data.name} leaves nothing for the {split} split: it has too few different prompts or "
@@ -223,7 +226,7 @@ def as_split(data: Data | SplitData, held_out: float) -> SplitData:
 
 
 def task_data(chosen: Task, count: int) -> Data:
-    """A task's examples as pairs, in its own splits: all of them if it is finite, or else `count` of each."""
+    """Return a task's examples as pairs in its own splits: all of them if it is finite, or else `count` of each."""
     examples = {
         split: chosen.every_example(split) if chosen.finite else chosen.examples(count, split) for split in SPLITS
     }
@@ -233,7 +236,7 @@ def task_data(chosen: Task, count: int) -> Data:
 
 
 def readings_of(data: Data, record: dict[str, Any]) -> Iterator[Data]:
-    """The ways to read `data` for a model with this record of its own, the likeliest first."""
+    """Yield the ways to read `data` for a model with this `record` of its training data, the likeliest first."""
     reader = record.get("reader", 2 if "columns" in record else 1)
     if record and reader != data._reader:  # an earlier version read it
         yield from readings_of(replace(data, _reader=reader), record)
@@ -246,7 +249,7 @@ def readings_of(data: Data, record: dict[str, Any]) -> Iterator[Data]:
 
 
 def as_trained(data: Data, held_out: float, record: dict[str, Any]) -> SplitData:
-    """Read `data` as the run with this `record` did, if it is that run's. Its columns need not be named again."""
+    """Parse `data` as the run with this `record` did, if it is that run's. Its columns need not be named again."""
     other: SplitData | None = None  # data that is not the run's is read by today's rules, in the first way that fits
     errors = []
     for reading in readings_of(data, record):

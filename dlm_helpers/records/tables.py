@@ -12,7 +12,7 @@ from typing import Any
 from ..text.files import opened, opened_text, plain_suffix
 from ..text.messages import plain_name
 from .columns import DataMismatch, Named, by_number, find_columns, no_columns
-from .rows import LONGEST_RECORD, Formatted
+from .rows import LONGEST_RECORD, FormattedCell
 
 PlacedRows = Iterator[tuple[str, Any]]
 DELIMITERS = ",;\t|"
@@ -20,8 +20,8 @@ HEADER_WITHIN = 30  # lines
 LARGEST_JSON = 200_000_000  # characters, for one that is read whole
 
 
-class Spelled(float):
-    """A JSON fraction that is still a number in a tool call, and as text keeps the file's spelling, such as 1.50."""
+class SpelledFloat(float):
+    """A JSON fraction that is a number in a tool call, and as text keeps the file's spelling, such as 1.50."""
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
@@ -30,7 +30,7 @@ class Spelled(float):
         return self.spelling
 
 
-parse_json = partial(json.loads, parse_float=Spelled, strict=False)
+parse_json = partial(json.loads, parse_float=SpelledFloat, strict=False)
 
 
 def lines_of(path: Path) -> Iterator[str]:
@@ -41,12 +41,15 @@ def lines_of(path: Path) -> Iterator[str]:
             yield line
 
 
-def filled(cells: list[str]) -> int:
+def count_filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
 def find_header(path: Path, readings: Mapping[str, list[list[str]]], named: Named) -> tuple[int, str]:
-    """The lines above it, and its delimiter, from the first lines as each delimiter splits them.
+    """Return the number of lines above the header, and its delimiter.
+
+    `readings` has the first lines as each delimiter splits them. A title such as "Text" loses to a wider header below.
+
 
     A title such as "Text" loses to a wider header below it.
     """
@@ -58,24 +61,24 @@ def find_header(path: Path, readings: Mapping[str, list[list[str]]], named: Name
             except DataMismatch as error:
                 raise DataMismatch(f"{path}: {error}") from None
             # One such word in a row like those above it is data, as in a glossary.
-            if columns and (len(columns) > 1 or len(cells) == 1 or len(cells) not in map(filled, lines[:above])):
+            if columns and (len(columns) > 1 or len(cells) == 1 or len(cells) not in map(count_filled, lines[:above])):
                 found.append((len(columns) == 1, above, delimiter))
     if found:
         return min(found, key=lambda each: each[:2])[1:]
     likeliest = max(
-        readings, key=lambda each: min((len(cells) for cells in readings[each] if filled(cells)), default=0)
+        readings, key=lambda each: min((len(cells) for cells in readings[each] if count_filled(cells)), default=0)
     )
     if not by_number(named):
-        first = next((cells for cells in readings[likeliest] if filled(cells)), [])
+        first = next((cells for cells in readings[likeliest] if count_filled(cells)), [])
         raise DataMismatch(f"{path}: {no_columns(first, named)}")
     return 0, likeliest
 
 
-def under_header(lines: Iterator[tuple[str, list[str]]], named: Named, left_out: Counter[str]) -> PlacedRows:
-    """`lines` begin at the header, if there is one."""
+def rows_under_header(lines: Iterator[tuple[str, list[str]]], named: Named, left_out: Counter[str]) -> PlacedRows:
+    """Yield each line as a row keyed by the header. `lines` begin at the header, if there is one."""
     header: list[Any] = []
     for place, cells in lines:
-        if not filled(cells):
+        if not count_filled(cells):
             left_out["blank rows"] += 1
             continue
         if not header:
@@ -85,7 +88,7 @@ def under_header(lines: Iterator[tuple[str, list[str]]], named: Named, left_out:
                 continue
         if list(map(plain_name, cells)) == list(map(plain_name, header)) and not by_number(named):
             left_out["repeated headers"] += 1
-        elif len(cells) < width or filled(cells[len(header) :]):
+        elif len(cells) < width or count_filled(cells[len(header) :]):
             raise csv.Error(f"{place}: it has {len(cells)} cells, and the header has {width}")
         else:
             yield place, dict(zip(header, cells, strict=False))
@@ -103,7 +106,7 @@ def csv_lines(path: Path, above: int, **dialect: Any) -> Iterator[tuple[str, lis
 
 
 def is_quoted(path: Path, above: int) -> bool:
-    """Many a TSV has no quoting. Then a quote that opens a cell is not closed at its end, or only some rows later."""
+    """Return whether a TSV uses quoting. If not, a quote that opens a cell closes only rows later, or never."""
     try:
         return not any(
             "\t" in cell and "\n" in cell for _, cells in csv_lines(path, above, delimiter="\t") for cell in cells
@@ -121,13 +124,13 @@ def csv_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
         for each in delimiters
     }
     above, delimiter = find_header(path, readings, named)
-    left_out["lines above a header"] += sum(bool(filled(cells)) for cells in readings[delimiter][:above])
+    left_out["lines above a header"] += sum(bool(count_filled(cells)) for cells in readings[delimiter][:above])
     spaced = not by_number(named) and f"{delimiter} " in first[above]  # then a space follows every delimiter
     unquoted = plain_suffix(path) == ".tsv" and delimiter == "\t" and not is_quoted(path, above)
     quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
     try:
         lines = csv_lines(path, above, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting)
-        yield from under_header(lines, named, left_out)
+        yield from rows_under_header(lines, named, left_out)
     except csv.Error as error:
         raise DataMismatch(
             f"{error}. A cell that holds {delimiter!r}, a line break or a quote must be in quotes, with its own "
@@ -136,7 +139,7 @@ def csv_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
 
 
 def shown_text(cell: Any) -> str:
-    """Return what a workbook's cell shows. Where that would take applying its format, the text is `Formatted`."""
+    """Return what a workbook's cell shows. Where that would take applying its format, the text is `FormattedCell`."""
     value = cell.value
     form = cell.number_format
     text = "" if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)
@@ -144,13 +147,13 @@ def shown_text(cell: Any) -> str:
         return text
     if form == "0" and text.lstrip("-").isdigit():
         return text
-    marked = Formatted(text)
+    marked = FormattedCell(text)
     marked.place = f"cell {cell.coordinate} has the " + (f"error {text}" if cell.data_type == "e" else f"format {form}")
     return marked
 
 
 def excel_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
-    """The first sheet."""
+    """Return the rows of a workbook's first sheet."""
     import openpyxl
 
     try:
@@ -160,11 +163,11 @@ def excel_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
         raise ValueError(f"{path} is not an Excel workbook: {error}") from None
     left_out["sheets after the first"] += len(book.sheetnames) - 1
     lines = [list(map(shown_text, row)) for row in book.worksheets[0].iter_rows()]
-    while lines and not filled(lines[-1]):
+    while lines and not count_filled(lines[-1]):
         lines.pop()
     above, _ = find_header(path, {"": lines[:HEADER_WITHIN]}, named)
-    left_out["lines above a header"] += sum(bool(filled(cells)) for cells in lines[:above])
-    return under_header(
+    left_out["lines above a header"] += sum(bool(count_filled(cells)) for cells in lines[:above])
+    return rows_under_header(
         ((f"{path}, row {n}", cells) for n, cells in enumerate(lines[above:], above + 1)), named, left_out
     )
 
@@ -190,7 +193,7 @@ def is_json(text: str) -> bool:
 
 
 def json_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
-    """One list, an object that holds one list, or JSON Lines, under any of their names."""
+    """Return the rows of a JSON list, of an object that holds one list, or of JSON Lines, whatever the suffix."""
     with opened_text(path) as file:
         text = file.read(LONGEST_RECORD)
         first, _, rest = text.strip().partition("\n")
@@ -214,20 +217,20 @@ def json_rows(path: Path, named: Named, left_out: Counter[str]) -> PlacedRows:
 
 
 def with_class_names(rows: Iterable[Any], features: Mapping[str, Any] | None) -> Iterable[Any]:
-    """A `datasets.ClassLabel` by its name. Its -1, which means no label, becomes a missing value."""
+    """Replace each `datasets.ClassLabel` by its name. Its -1, which means no label, becomes None."""
     names = {column: kind.names for column, kind in (features or {}).items() if hasattr(kind, "int2str")}
     if not names:
         return rows
     return (row | {column: dict(enumerate(names[column])).get(row[column]) for column in names} for row in rows)
 
 
-def without_filled_keys(value: Any, depth: int = 0) -> Any:
+def without_arrow_nulls(value: Any, depth: int = 0) -> Any:
     """Remove the nulls of nested objects. Arrow gives every object in a column all the keys that any of them has."""
     if isinstance(value, list):
-        return [without_filled_keys(each, depth) for each in value]
+        return [without_arrow_nulls(each, depth) for each in value]
     if not isinstance(value, dict):
         return value
-    kept = {key: without_filled_keys(each, depth + 1) for key, each in value.items() if depth < 2 or each is not None}
+    kept = {key: without_arrow_nulls(each, depth + 1) for key, each in value.items() if depth < 2 or each is not None}
     if len(kept) == len(value):
         return kept
     return {key: int(each) if isinstance(each, float) and each.is_integer() else each for key, each in kept.items()}

@@ -1,4 +1,8 @@
-"""Objectives, recipes, the training loop and checkpoints."""
+"""Objectives, recipes, the training loop and checkpoints.
+
+A `Recipe` says what to train. `sources` and `pairs` make its batches, `trainer` builds its network and its loss, and
+`loop` takes the steps. `state` holds what resuming needs, and `checkpoint` what the finished model needs.
+"""
 
 from .objectives import Objective, register_objective
 from .policy import Policy, prompts_of

@@ -49,6 +49,8 @@ def blank_network(config: NetworkConfig) -> Transformer | Encoder:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Holds a trained model as it is stored: its weights, tokenizer, recipe and record of training."""
+
     config: NetworkConfig
     weights: dict[str, Tensor]
     tokenizer: Tokenizer
@@ -67,7 +69,7 @@ class Checkpoint:
         return digest.hexdigest()[:16]
 
     def network(self) -> Transformer | Encoder:
-        """Adapters are merged into their base."""
+        """Build the frozen network, with any adapters merged into their base."""
         if self.base:
             published = self.base.load(torch.device("cpu"))
             if published.causal:
@@ -80,12 +82,12 @@ class Checkpoint:
 
 
 def total_positions(training: dict[str, Any]) -> int:
-    """A model's compute, with that of the runs that it started from."""
+    """Return a model's compute, including that of the runs that it started from."""
     return int(training.get("positions", 0) + training.get("earlier_positions", 0))
 
 
 def pack_ngrams(table: NgramTable, vocab_size: int) -> dict[str, Tensor]:
-    """One tensor for each context length, whose rows are a context and its next token."""
+    """Return a table as one tensor for each context length, whose rows are a context and its next token."""
     rows: dict[str, list[tuple[int, ...]]] = {}
     for context, token in table.items():
         rows.setdefault(str(len(context)), []).append((*context, token))
@@ -94,12 +96,12 @@ def pack_ngrams(table: NgramTable, vocab_size: int) -> dict[str, Tensor]:
 
 
 def has_public_data(recipe: Recipe) -> bool:
-    """Return whether it trains on this package's own data. An n-gram table spells out the text that it counts."""
+    """Return whether a recipe trains on this package's own data, whose n-grams may be shared."""
     return type(task(recipe.task)).__module__.startswith("dlm_helpers.") if recipe.task else recipe.file is None
 
 
 def private_tensors(folder: Path) -> dict[str, Tensor]:
-    """Return what a run knows of its data. A model that was shared, without its resume file, has nothing."""
+    """Return a run's prompt hashes and n-grams. A model that was shared without its resume file has none."""
     try:
         with safe_open(folder / RESUME, "pt") as file:
             names = [name for name in file.keys() if name.startswith("private/")]  # noqa: SIM118
@@ -136,12 +138,14 @@ def newer_format(version: object, path: Path, newest: int = FORMAT) -> ValueErro
 
 
 def from_fields(kind: type[Stored], stored: dict[str, Any]) -> Stored:
-    """A missing key is an error: its default may not be what the weights were trained with."""
+    """Build a dataclass from stored keys. A missing one is an error, since its default may not suit the weights."""
     names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
     return kind(**{name: stored[name] for name in names if name in stored or name not in OPTIONAL_KEYS})
 
 
 class StoredConfig(NamedTuple):
+    """Holds the parsed contents of `config.json`."""
+
     network: NetworkConfig
     recipe: Recipe
     training: dict[str, Any]
@@ -186,6 +190,7 @@ def expected_shapes(config: StoredConfig) -> dict[str, tuple[int, ...]]:
 
 
 def read_weights(path: Path, expected: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    """Read weights, and raise an error unless they are finite and have the `expected` names and shapes."""
     weights, _ = read_tensors(path)
     for name in sorted(expected.keys() | weights.keys()):
         if name not in weights or name not in expected:
@@ -212,7 +217,7 @@ def read_tokenizer(path: Path, config: StoredConfig) -> Tokenizer:
 
 
 def load_checkpoint(folder: Path, base_at: str | os.PathLike[str] | None = None) -> Checkpoint:
-    """`base_at` says where the base of adapters is now."""
+    """Read the checkpoint in `folder`. `base_at` says where the base model of its adapters has moved to."""
     config = read_config(folder / CONFIG)
     weights = read_weights(folder / WEIGHTS, expected_shapes(config))
     base = config.base.moved_to(base_at) if config.base and base_at else config.base

@@ -1,4 +1,4 @@
-"""Batches from rows of tokens, and the random streams that draw them."""
+"""Making batches from rows of tokens, scoring them, and seeding the random streams that draw them."""
 
 import hashlib
 import math
@@ -22,12 +22,12 @@ Rows = list[tuple[list[int], list[int]]]  # given tokens, then scored tokens
 
 
 def generator_for(*labels: object) -> torch.Generator:
-    """An independent random stream for each list of labels."""
+    """Return a random stream that depends only on `labels`, and is independent of every other."""
     return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(repr(labels).encode()).digest()[:7]))
 
 
 def padded_batch(rows: Rows, tokenizer: Tokenizer) -> Batch:
-    """Rows padded on the right. Few distinct widths mean fewer kernels to set up."""
+    """Pad rows on the right, to a multiple of four. Fewer distinct widths mean fewer kernels to set up."""
     width = -(-max(len(given) + len(scored) for given, scored in rows) // 4) * 4
     x0 = torch.from_numpy(np.array([(given + scored + [tokenizer.end_id] * width)[:width] for given, scored in rows]))
     first, count = torch.tensor([(len(given), len(scored)) for given, scored in rows]).T[..., None]
@@ -36,6 +36,7 @@ def padded_batch(rows: Rows, tokenizer: Tokenizer) -> Batch:
 
 
 def batches_of(rows: Rows, tokenizer: Tokenizer) -> list[Batch]:
+    """Group rows into batches whose logits fit in memory."""
     longest = max((len(given) + len(scored) for given, scored in rows), default=1)
     count = max(1, min(ROWS_AT_ONCE, LOGITS_AT_ONCE // (longest * tokenizer.vocab_size)))
     return [padded_batch(rows[at : at + count], tokenizer) for at in range(0, len(rows), count)]
@@ -51,7 +52,7 @@ def is_mostly_padding(batch: Batch) -> bool:
 
 
 def in_pieces(batch: Batch, extra: int = 0) -> list[Batch]:
-    """Split a batch into runs of rows that keep to a budget of tokens, if each row gets `extra` noisy ones."""
+    """Split a batch into groups of rows of at most `TOKENS_AT_ONCE` tokens, counting `extra` noisy ones a row."""
     lengths = row_lengths(batch)
     starts = [0]
     for end in range(1, len(lengths)):
@@ -68,13 +69,13 @@ def in_pieces(batch: Batch, extra: int = 0) -> list[Batch]:
 
 
 def windows(tokens: list[int], tokenizer: Tokenizer, context: int) -> Rows:
-    """Rows that score each token once. Each starts afresh, from the start token."""
+    """Cut a text into rows that score each token once. Each row begins with the start token."""
     return [([tokenizer.start_id], tokens[at : at + context - 1]) for at in range(0, len(tokens), context - 1)]
 
 
 @torch.no_grad()
 def total_bits(network: Transformer, recipe: Recipe, batches: Iterable[Batch], draws: int = 1, seed: int = 0) -> float:
-    """The code length of the scored tokens: exact for a causal model, else its bound from `draws` draws a row."""
+    """Return the bits of the scored tokens: exact for a causal model, and otherwise a bound from `draws` draws."""
     generator = generator_for("score", seed)
     device = network.embedding.device
     bound = recipe.with_settings(recipe.method.bound)

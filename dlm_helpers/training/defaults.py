@@ -1,4 +1,4 @@
-"""From the arguments of `train` to a recipe. What they leave open suits the starting model, or the pairs' lengths."""
+"""Turning the arguments of `train` into a recipe, with defaults that suit the starting model and the data."""
 
 import os
 from dataclasses import fields, replace
@@ -19,26 +19,26 @@ from ..tasks.base import Task, register_task, task
 from ..transformer.config import TransformerConfig
 from .checkpoint import CONFIG, load_checkpoint, read_config
 from .objectives import find_objective
-from .recipe import BUDGETS, LARGEST, MOST_TOKENS_IN_A_BATCH, PARTICULAR, SMALLEST, Recipe
+from .recipe import BUDGETS, LARGEST, MOST_TOKENS_IN_A_BATCH, OBJECTIVE_SETTINGS, SMALLEST, Recipe
 from .recipes import RECIPES
 from .state import stored_identity
 
 DEFAULT_MINUTES = 5
 PRETRAINED_DEFAULTS = {"objective": "mdlm", "learning_rate": 1e-4, "weight_decay": 0.01}
 LORA_DEFAULTS = {"objective": "joint", "learning_rate": 0.01, "weight_decay": 0.0, "diffusion_weight": 1.0}
-FIXED = ("size", "config", "vocab_size", "learned_positions", "pretrained", "lora")  # by the weights to start from
+FIXED = ("size", "config", "vocab_size", "learned_positions", "pretrained", "lora")  # by a starting model
 INHERITED = ("context", "batch_size", "learning_rate", "weight_decay", "block_size", "blocks", "diffusion_weight")
 TOKENS_IN_A_BATCH = 800  # about 2 GB of activations at 135M parameters
 LONGEST_CONTEXT = 2048
 
 
 def is_recipe(data: Any) -> bool:
-    """A string that is exactly a recipe's name means that recipe. `./name`, or any `Path`, means a file."""
+    """Return whether `data` is a recipe, or exactly a recipe's name. `./name`, or any `Path`, means a file."""
     return isinstance(data, Recipe) or (isinstance(data, str) and data in RECIPES)
 
 
 def defaults_for(data: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    """The fields that `settings` are laid over."""
+    """Return the fields of the recipe that `settings` then override."""
     if is_recipe(data):
         found = dict(vars(RECIPES[data] if isinstance(data, str) else data))
     else:
@@ -60,6 +60,7 @@ def defaults_for(data: Any, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def recipe_for(data: Any, given: dict[str, Any]) -> Recipe:
+    """Return the recipe with the `given` settings, after loading any function that is named as my.py:name."""
     require_known(given, Recipe)
     settings = {name: value for name, value in given.items() if value is not None}
     for name in ("schedule", "loss"):
@@ -74,12 +75,14 @@ def recipe_for(data: Any, given: dict[str, Any]) -> Recipe:
     return Recipe(**defaults_for(data, settings) | settings)
 
 
-def continuing(data: Any, settings: dict[str, Any]) -> Recipe:
-    """The recipe of a run with `start=`. With no data, a task's model goes on with its task."""
+def recipe_from_start(data: Any, settings: dict[str, Any]) -> Recipe:
+    """Return the recipe of a run with `start=`. With no data, a task's model continues on its task."""
     before = read_config(find_checkpoint(settings["start"]) / CONFIG).recipe
     inherited = {name: getattr(before, name) for name in (*FIXED, *INHERITED, "objective", "held_out")}
     if settings.get("objective", before.objective) == before.objective:
-        inherited |= {name: getattr(before, name) for name in PARTICULAR if name not in ("schedule", "ar_steps")}
+        inherited |= {
+            name: getattr(before, name) for name in OBJECTIVE_SETTINGS if name not in ("schedule", "ar_steps")
+        }
     if data is None and "file" not in settings:
         inherited["task"] = before.task
     recipe = recipe_for(data, settings if is_recipe(data) else inherited | settings)
@@ -96,8 +99,11 @@ def continuing(data: Any, settings: dict[str, Any]) -> Recipe:
     return recipe
 
 
-def suited_to_pairs(rows: np.ndarray, opening: int, longest: int) -> dict[str, int]:
-    """From each pair's start, prompt length and whole length, and the tokens that all of them begin with."""
+def settings_for_lengths(rows: np.ndarray, opening: int, longest: int) -> dict[str, int]:
+    """Choose a context, blocks and a batch size that suit the lengths of pairs.
+
+    `rows` are those of a `TokenCache`. All pairs share their first `opening` tokens, and `longest` limits the context.
+    """
     whole = rows[:, 2]
     answers = rows[:, 2] - rows[:, 1]
     block_size = 4 if np.median(answers) <= 4 else 8 if np.median(answers) <= 16 else 16
@@ -112,7 +118,7 @@ def suited_to_pairs(rows: np.ndarray, opening: int, longest: int) -> dict[str, i
 
 
 def with_suitable_defaults(recipe: Recipe, divided: SplitData, given: dict[str, Any]) -> Recipe:
-    """For pairs and a published model. Any other run keeps its recipe."""
+    """Fit the settings that were not `given` to the pairs that a published model is tuned on."""
     assert recipe.pretrained
     if recipe.start:
         stored = load_checkpoint(find_checkpoint(recipe.start))
@@ -125,7 +131,7 @@ def with_suitable_defaults(recipe: Recipe, divided: SplitData, given: dict[str, 
         found = {"objective": objective, "shifted": find_objective(objective).takes("shifted"), "diffusion_weight": 1.0}
     tokenizer = tokenizer.for_pairs()
     rows = token_cache(divided, recipe.vocab_size, tokenizer).rows("train")
-    found |= suited_to_pairs(rows, len(tokenizer.opening), longest)
+    found |= settings_for_lengths(rows, len(tokenizer.opening), longest)
     if recipe.start:
         del found["block_size"]  # the one that it has learned
     return replace(recipe, **{name: value for name, value in found.items() if name not in given})
@@ -149,7 +155,7 @@ def complete_recipe(
         raise ValueError(f"{named[0]}= describes your data, so give it to that: dlm.Data(source, {named[0]}=...)")
     if not (data is None or is_recipe(data)):
         data = as_data(data)
-    recipe = continuing(data, given) if "start" in given else recipe_for(data, given)
+    recipe = recipe_from_start(data, given) if "start" in given else recipe_for(data, given)
     if recipe.pretrained and recipe.task and not task(recipe.task).finite:
         raise ValueError("a synthetic task cannot be combined with pretrained")
     if recipe.file is None:
@@ -164,8 +170,8 @@ def complete_recipe(
 
 
 def twin_recipe(recipe: Recipe, training: dict[str, Any], folder: Path | None) -> Recipe:
-    """The AR twin of a model with this record of `training`. A twin that was begun in `folder` keeps its batch."""
-    unused: dict[str, Any] = {name: getattr(Recipe, name) for name in PARTICULAR} | dict.fromkeys(BUDGETS)
+    """Return the AR twin's recipe for a model's record of `training`. One begun in `folder` keeps its batch size."""
+    unused: dict[str, Any] = {name: getattr(Recipe, name) for name in OBJECTIVE_SETTINGS} | dict.fromkeys(BUDGETS)
     unused |= {"loss": None, "positions": training["positions"]}
     twin = replace(recipe, objective="ar", **unused)
     if folder and (identity := stored_identity(folder)):

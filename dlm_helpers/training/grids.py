@@ -14,7 +14,7 @@ BLANK = "."
 
 
 def fold(texts: Tensor, cells: int, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
-    """Rows of (start, prompt, reply, answer, end) -> rows of (start, cells, end), and where those hold a clue.
+    """Turn rows of (start, prompt, reply, answer, end) into rows of (start, cells, end), and a mask of their clues.
 
     A clue is spelled with a byte that no digit uses, so that the network can tell it from a cell that it wrote.
     """
@@ -26,13 +26,14 @@ def fold(texts: Tensor, cells: int, tokenizer: Tokenizer) -> tuple[Tensor, Tenso
 
 
 def grid_batch(batch: Batch, cells: int, tokenizer: Tokenizer) -> Batch:
+    """Fold a batch of prompts and answers into grids, in which the clues are not scored."""
     x0, clue = fold(batch.x0, cells, tokenizer)
     return Batch(x0, ~clue & (x0 != tokenizer.start_id), batch.mask_id, batch.end_id)
 
 
 @dataclass(frozen=True)
 class GridDenoiser:
-    """Such a network, for decoders that see a prompt and an answer."""
+    """Adapts a network that reads a grid to decoders that see a prompt and an answer."""
 
     denoise_cells: Callable[[Tensor], Tensor]
     cells: int

@@ -20,13 +20,13 @@ from .ranks import ALONE, Ranks
 from .state import RESUME, Budget, RunKind, RunState, clear_run
 
 EVALUATIONS = 10
-OUTLOOK_STEP = 5
+FORECAST_STEP = 5
 BAR = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}"
 SECONDS_BETWEEN_SAVES = 30
 
 
 def descend(state: RunState, loss: torch.Tensor, share_done: float) -> float:
-    """One step of the optimizer, along the gradient that `loss` has left. Returns the loss."""
+    """Take one optimizer step along the gradient that `loss` has left, and return the loss as a number."""
     progress = state.progress
     gradient_norm = torch.nn.utils.clip_grad_norm_(state.network.parameters(), 1.0)
     value, norm = torch.stack([loss.detach().float(), gradient_norm]).tolist()
@@ -41,7 +41,7 @@ def descend(state: RunState, loss: torch.Tensor, share_done: float) -> float:
 
 
 class Trainer(ABC):
-    """A subclass says what is minimised and what is saved. This takes the steps, and can resume after any of them."""
+    """Takes the steps of a run, and can resume after any of them. A subclass gives the loss and what is saved."""
 
     kind: RunKind
     large = False  # whether its state takes gigabytes, and so is saved less often
@@ -67,14 +67,14 @@ class Trainer(ABC):
 
     @abstractmethod
     def batch_losses(self, number: int) -> Iterator[Tensor]:
-        """They add up to the loss of the batch of this number, which depends on nothing else."""
+        """Yield terms that add up to the loss of batch `number`. The batch depends on that number alone."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """Write what the run is for."""
+        """Write the run's product, such as a checkpoint, to `folder`."""
 
     def evaluate_if_worthwhile(self) -> bool:
-        """Offered before the first step, and at each tenth of the way. Returns whether it did."""
+        """Evaluate or not, and return which. It is called at the start, and at each tenth of the run."""
         return False
 
     @property
@@ -87,7 +87,7 @@ class Trainer(ABC):
         return self.budget.share_spent(self.state.progress)
 
     def find_gradient(self) -> Tensor:
-        """Of the mean loss of this step's batches, which the ranks take in turn. Returns that loss."""
+        """Backpropagate the mean loss of this step's batches, which the ranks share, and return it."""
         progress = self.state.progress
         ranks = self.ranks
         before = progress.positions
@@ -99,7 +99,7 @@ class Trainer(ABC):
         if ranks.count > 1:  # gradients are exchanged after the backward pass, not during it
             positions = torch.tensor(progress.positions - before, device=self.device)
             gradients = [weight.grad for weight in self.state.network.parameters() if weight.grad is not None]
-            ranks.add_up([total, positions, *gradients])
+            ranks.all_reduce([total, positions, *gradients])
             progress.positions = before + int(positions)
         return total
 
@@ -107,15 +107,16 @@ class Trainer(ABC):
         loss = self.find_gradient()
         return descend(self.state, loss, self.share_done)
 
-    def outlook(self) -> str:
-        """Return what a user should know early in the run, if anything."""
+    def forecast(self) -> str:
+        """Return a message to show early in the run, or an empty string."""
         return ""
 
     def resume(self, folder: Path, overwrite: bool = False) -> None:
+        """Restore any state that is saved in `folder`, and give every rank that of the first."""
         if self.ranks.leads and not overwrite:
             self.state.resume(folder, self.kind.files)
         if self.ranks.count > 1:
-            self.state.restore(*self.ranks.leaders(self.state.snapshot()), folder)
+            self.state.restore(*self.ranks.broadcast(self.state.snapshot()), folder)
 
     def replace_run(self, folder: Path) -> None:
         """Save this run beside the one in `folder`, and only then put it in that one's place."""
@@ -129,7 +130,7 @@ class Trainer(ABC):
 
     @torch.enable_grad()
     def run(self, folder: Path, show_progress: bool, overwrite: bool = False) -> None:
-        """Train, continuing the same run if it is in `folder`. To `overwrite` is to replace that at the first save."""
+        """Train, continuing the same run if it is in `folder`. With `overwrite`, the first save replaces it."""
         self.resume(folder, overwrite)
         progress = self.state.progress
         if not progress.steps:
@@ -143,12 +144,12 @@ class Trainer(ABC):
         ) as bar:
             while done < 1:
                 loss = self.step()
-                progress.seconds = self.ranks.leaders(time.perf_counter() - began)
+                progress.seconds = self.ranks.broadcast(time.perf_counter() - began)
                 new_tenth = int(self.share_done * EVALUATIONS) > int(done * EVALUATIONS)
                 done = self.share_done
                 evaluated = new_tenth and self.evaluate_if_worthwhile()
-                if show_progress and progress.steps == OUTLOOK_STEP and (outlook := self.outlook()):
-                    bar.write(outlook, file=sys.stderr)
+                if show_progress and progress.steps == FORECAST_STEP and (forecast := self.forecast()):
+                    bar.write(forecast, file=sys.stderr)
 
                 due = done == 1 or progress.seconds - last_save > pause or (evaluated and not self.large)
                 if due and self.ranks.leads and overwrite and self.can_be_saved:

@@ -1,4 +1,4 @@
-"""The one table of objectives. Everything else asks an entry what it is like, and never tests its name."""
+"""The table of objectives. Other code reads an entry's fields, and never tests its name."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -23,13 +23,13 @@ SETTINGS = ("schedule", "noise", "block_size", "blocks", "diffusion_weight", "wr
 
 
 def settings_of(function: Callable[..., Any]) -> list[str]:
-    """The fields of a recipe that a loss or a bound is given: those that it has a parameter for."""
+    """Return the fields of a recipe that a loss or a bound has parameters for."""
     return [name for name in SETTINGS if name in inspect.signature(function).parameters]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """A way to train, and what a model that was trained so can do. The defaults are those of masked diffusion."""
+    """Describes a way to train, and what the trained model can do. The defaults are those of masked diffusion."""
 
     loss: Callable[..., Tensor]  # (network, batch, generator) -> nats for each scored token
     bound: Callable[..., Tensor] = mdlm_bound  # (network, batch, generator, draws=) -> nats for each sequence
@@ -48,14 +48,16 @@ class Objective:
 
     @property
     def has_both_modes(self) -> bool:
+        """Return whether the model both predicts the next token and fills masks."""
         return Ability.NEXT_TOKEN in self.abilities and Ability.MASKS in self.abilities
 
     def takes(self, setting: str) -> bool:
+        """Return whether a recipe's `setting` has an effect under this objective."""
         return self.has_both_modes if setting == "ar_steps" else setting in settings_of(self.loss)
 
 
 def exact_nats(network: Network, batch: Batch, generator: torch.Generator, draws: int) -> Tensor:
-    """A causal model needs no bound."""
+    """Return a causal model's exact negative log-likelihood, with the signature of a bound."""
     return ar_nll(network, batch)
 
 
@@ -67,6 +69,7 @@ def masked_loss(
     wrong_tokens: float,
     token_loss: TokenLoss = token_losses,
 ) -> Tensor:
+    """Return the MDLM loss, or the editing loss if some visible tokens are wrong."""
     if wrong_tokens:
         return editing_loss(network, batch, generator, wrong_tokens, token_loss)
     return mdlm_loss(network, batch, generator, schedule, token_loss)
@@ -92,7 +95,7 @@ BUILT_IN = frozenset(OBJECTIVES)
 
 
 def register_objective(name: str, objective: Objective) -> None:
-    """From now on, recipes and checkpoints can name it. A later one of yours takes an earlier one's name."""
+    """Let recipes and checkpoints use an objective by `name`. It replaces any of yours with that name."""
     if not isinstance(name, str) or not isinstance(objective, Objective):
         raise ValueError("register_objective takes a name and a dlm.Objective")
     if name in BUILT_IN:
@@ -111,5 +114,5 @@ def find_objective(name: Any) -> Objective:
 
 
 def objectives_where(condition: Callable[[Objective], bool]) -> str:
-    """For a message."""
+    """Return the names of the objectives that meet a condition, as text for an error message."""
     return " or ".join(repr(name) for name, objective in OBJECTIVES.items() if condition(objective))

@@ -18,7 +18,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """`torch.optim.Muon` always iterates in bf16, which is several times slower on a CPU without bf16 units."""
+    """The Muon optimizer in any `dtype`. PyTorch's iterates in bf16, which is slow on a CPU without bf16 units."""
 
     def __init__(self, matrices: list[torch.nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.95})
@@ -45,7 +45,7 @@ class Muon(torch.optim.Optimizer):
 
 
 class Optimizer:
-    """Both optimizers as one, with their state as a flat dictionary of tensors."""
+    """Combines Muon and AdamW, and gives their state as one flat dictionary of tensors."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Optimizer:
         weight_decay: float,
         dtype: torch.dtype,
     ) -> None:
-        """Muon takes the `matrices`. With none, as for pretrained weights, AdamW takes everything at the full rate."""
+        """Give Muon the `matrices`, and AdamW the rest. With no matrices, AdamW runs at the full rate."""
         others = [weight for weight in network.parameters() if not any(weight is matrix for matrix in matrices)]
         rest = [
             {"params": [weight for weight in others if weight.ndim > 1], "weight_decay": weight_decay},
@@ -93,5 +93,5 @@ class Optimizer:
 
 
 def rate_share(step: int, progress: float) -> float:
-    """The share of the peak learning rate: 30 steps of warm-up, a plateau, then a straight fall over the last 70%."""
+    """Return the share of the peak learning rate: 30 steps of warm-up, a plateau, then linear decay for 70%."""
     return min((step + 1) / 30, 1.0, (1 - progress) / 0.7 + 0.01)

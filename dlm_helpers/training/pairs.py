@@ -25,7 +25,7 @@ VALIDATION_TOKENS = 2400  # for a published model
 
 
 def answer_batch(rows: Rows, recipe: Recipe, tokenizer: Tokenizer, budget: int) -> Batch:
-    """With more end tokens after each answer. Without them, a denoiser would read its length off the masks."""
+    """Batch rows with extra end tokens after each answer, so that a denoiser cannot count its masks."""
 
     def ends(given: int, answer: int) -> int:
         if recipe.causal or recipe.in_place:
@@ -39,7 +39,7 @@ def answer_batch(rows: Rows, recipe: Recipe, tokenizer: Tokenizer, budget: int) 
 
 
 def slice_of_pool(number: int, size: int) -> slice:
-    """A batch's rows among those sorted with it. Long and short batches alternate."""
+    """Return where batch `number` lies in its pool of sorted rows. Long and short batches alternate."""
     first = number * 3 % SORTED_BATCHES * size
     return slice(first, first + size)
 
@@ -50,11 +50,12 @@ def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def draw_share_of_budget(seed: int, number: int) -> float:
+    """Draw the share of the longest answer that a batch is padded to. Half of all batches get the whole."""
     return min(1.0, 2 * float(torch.rand((), generator=generator_for("budget", seed, number))))
 
 
 class TaskData:
-    """Fresh examples at every step, scored on the answer alone."""
+    """Makes batches of a synthetic task, with fresh examples at every step."""
 
     keys: Sequence[int] | np.ndarray = ()
 
@@ -79,6 +80,7 @@ class TaskData:
         return self._by_length(examples)[0]
 
     def _by_length(self, examples: Sequence[Example]) -> tuple[Rows, list[Example]]:
+        """Tokenize examples, and return their rows and the examples themselves, both sorted by length."""
         tokenizer = self.tokenizer
         prompts = tokenizer.encode_documents([self.task.prepare(example.prompt) for example in examples])
         answers = tokenizer.encode_documents([example.answer for example in examples])
@@ -97,7 +99,7 @@ class TaskData:
         return grid_batch(batch, self.task.cells, self.tokenizer) if self.recipe.in_place else batch
 
     def _openings(self, number: int) -> Batch:
-        """Twice the rows, with their answers cut short."""
+        """Return a batch for one of `opening_steps`: twice the rows, with their answers cut short."""
         examples = self.task.examples(2 * self.recipe.batch_size, "train", seed=-2 - (self.recipe.seed << 32) - number)
         return padded_batch([(given, own[:OPENING_TOKENS]) for given, own in self._rows(examples)], self.tokenizer)
 
@@ -107,7 +109,7 @@ class TaskData:
         return self._batch(self._drawn(number)[0], draw_share_of_budget(self.recipe.seed, number))
 
     def examples(self, number: int) -> list[Example]:
-        """Those of that batch."""
+        """Return the examples in batch `number`."""
         return self._drawn(number)[1]
 
     def _drawn(self, number: int) -> tuple[Rows, list[Example]]:
@@ -124,14 +126,14 @@ class TaskData:
 
 
 class PairData:
-    """A fixed set of pairs, drawn from their cache. One that does not fit the context is left out, never cut."""
+    """Makes batches of a fixed set of pairs, from their cache. A pair longer than the context is left out."""
 
     keys: Sequence[int] | np.ndarray = ()
 
     def __init__(
         self, recipe: Recipe, cache: TokenCache, description: dict[str, Any], read: Callable[[], list[Example]]
     ) -> None:
-        """`read` gives the training split as text, and is called only if a loss asks for that."""
+        """Keep the pairs that fit. `read` gives the training split as text, and is called only if a loss asks."""
         self.recipe = recipe
         self.tokenizer = cache.tokenizer
         self._examples = lru_cache(read)
@@ -177,7 +179,7 @@ class PairData:
         ]
 
     def _pool(self, number: int, size: int) -> np.ndarray:
-        """Which rows are sorted together. Tuning may see each pair only once or twice, so it goes by epochs."""
+        """Draw the indices of pool `number`. Fine-tuning goes by epochs, since it may see a pair only once."""
         count = len(self.rows)
         seed = self.recipe.seed
         if not self.recipe.pretrained:
@@ -195,7 +197,7 @@ class PairData:
         return answer_batch(self._read(self.tokens, self._drawn(number)), self.recipe, self.tokenizer, budget)
 
     def examples(self, number: int) -> list[Example]:
-        """Those of that batch."""
+        """Return the examples in batch `number`."""
         return [self._examples()[index] for index in self._offsets.searchsorted(self._drawn(number)[:, 0])]
 
     def sample_output(self) -> torch.Tensor:

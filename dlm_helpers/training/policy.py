@@ -1,4 +1,4 @@
-"""A network in training, as a writer of answers. A loss that has a parameter `policy` is given one.
+"""Sampling answers from a network in training, and scoring the passes that wrote them, for post-training losses.
 
 Shapes: P passes, K positions in a block, M open positions in all of them, V predicted ids.
 """
@@ -32,6 +32,8 @@ REPLAYED_POSITIONS = 512  # for each answer. A longer trajectory has a sample of
 
 
 class Pass(NamedTuple):
+    """Holds one block of an answer before and after a denoising pass."""
+
     start: int  # the position of its block
     before: list[int]
     after: list[int]
@@ -40,12 +42,12 @@ class Pass(NamedTuple):
 
 
 def whole_answer(row: Row) -> list[int]:
-    """With its end token, if it wrote one."""
+    """Return a row's tokens, with its end token if it wrote one."""
     return row.tokens + ([row.end_id] if row.finish_reason == "stop" and row.end_id is not None else [])
 
 
 def passes_of(row: Row, size: int, mask_id: int) -> Iterator[Pass]:
-    """A draft that awaits its verification counts as masks."""
+    """Yield the passes that wrote a row, on blocks of `size`. A draft that awaits verification counts as masks."""
     answer = whole_answer(row)
     settled = 0
     before = [mask_id] * size
@@ -67,7 +69,7 @@ def passes_of(row: Row, size: int, mask_id: int) -> Iterator[Pass]:
 
 
 class Trajectories(NamedTuple):
-    """The passes that wrote some answers, or a sample of each answer's passes."""
+    """Holds the passes that wrote some answers, or a sample of each answer's passes, as tensors."""
 
     rows: Sequence[Row]
     owner: Tensor  # (P,) the index of each pass's row, in rising order
@@ -82,7 +84,7 @@ class Trajectories(NamedTuple):
     def of(
         cls, rows: Sequence[Row], size: int, mask_id: int, most: int, generator: torch.Generator, device: torch.device
     ) -> "Trajectories":
-        """With at most `most` passes of each row, drawn uniformly."""
+        """Collect at most `most` passes of each row, drawn uniformly."""
         found = []
         for index, row in enumerate(rows):
             passes = list(passes_of(row, size, mask_id))
@@ -91,11 +93,11 @@ class Trajectories(NamedTuple):
         return cls(rows, *(torch.tensor(column, device=device) for column in zip(*found, strict=True)))
 
     def spread(self, values: Tensor, otherwise: float = 0.0) -> Tensor:
-        """(M,) -> (P, K)."""
+        """Place values (M,) at the open positions of a tensor (P, K)."""
         return values.new_full(self.open.shape, otherwise).masked_scatter(self.open, values)
 
     def totals(self, values: Tensor) -> Tensor:
-        """(P, K) -> (rows,): an unbiased estimate of the sum over all of each row's passes."""
+        """Return an unbiased estimate (rows,) of the sum of values (P, K) over all of each row's passes."""
         return values.new_zeros(len(self.rows)).index_add(0, self.owner, self.weight * values.sum(1))
 
 
@@ -105,14 +107,14 @@ def padded(texts: list[list[int]], device: torch.device) -> Tensor:
 
 
 def joint_logits(network: Network, found: Trajectories, shifted: bool) -> Tensor:
-    """(M, V). As in the joint loss, all of an answer's passes are blocks beside one clean copy."""
+    """Return a joint model's logits (M, V). As in its loss, an answer's passes are blocks beside one clean copy."""
     device = found.start.device
     clean = padded([row.prompt + row.tokens for row in found.rows], device)
     counts = found.owner.bincount()
     used = torch.arange(int(counts.max()), device=device) < counts[:, None]  # (B, N)
 
     def by_row(values: Tensor, padding: int) -> Tensor:
-        """(P, ...) -> (B, N, ...)."""
+        """Regroup (P, ...) as (B, N, ...): the N passes of each of B rows."""
         return values.new_full((*used.shape, *values.shape[1:]), padding).index_put((used,), values)
 
     B, L = clean.shape
@@ -129,7 +131,7 @@ def joint_logits(network: Network, found: Trajectories, shifted: bool) -> Tensor
 
 
 def canvas_logits(network: Network, found: Trajectories, mask_id: int) -> Tensor:
-    """(M, V). Under full attention, each pass is a sequence of its own, with masks up to the budget."""
+    """Return the logits (M, V) under full attention, where each pass is a sequence with masks up to the budget."""
     device = found.start.device
     canvases = []
     for index, start, block in zip(found.owner.tolist(), found.start.tolist(), found.before.tolist(), strict=True):
@@ -146,13 +148,16 @@ def canvas_logits(network: Network, found: Trajectories, mask_id: int) -> Tensor
 
 
 def prompts_of(batch: Batch) -> list[list[int]]:
+    """Return the tokens of each row before its first scored one."""
     firsts = batch.scored.int().argmax(1).tolist()
     return [ids[:first] for ids, first in zip(batch.x0.tolist(), firsts, strict=True)]
 
 
 class Policy:
+    """Writes answers with a network in training, and gives their log-likelihood. A loss gets one as `policy`."""
+
     def __init__(self, network: Any, recipe: Recipe, tokenizer: Tokenizer, budget: int, progress: Progress) -> None:
-        """`budget` is the most tokens in an answer. What decoding costs is added to `progress`."""
+        """Allow answers of up to `budget` tokens. The compute that decoding takes is added to `progress`."""
         if recipe.timed or recipe.in_place or recipe.method.attention == "block":
             raise ValueError("only an 'ar', 'joint' or 'mdlm' model can learn from its own answers, and not on a grid")
         self.network = network
@@ -164,7 +169,7 @@ class Policy:
         self.block_size = USUAL_BLOCK if recipe.full_attention else recipe.block_size
 
     def runner(self) -> Any:
-        """The weights as they now are, for a decoder."""
+        """Return a runner over the current weights, for a decoder."""
         runner = Runner(self.network.merged() if isinstance(self.network, Adapted) else self.network)
         return Shifted(runner) if self.recipe.shifted else runner
 
@@ -179,7 +184,7 @@ class Policy:
         generator: torch.Generator,
         runner: Any = None,
     ) -> list[Row]:
-        """An answer to each prompt, by any decoder. Another model's `runner` may write them."""
+        """Write an answer to each prompt with `decoder`, on this network or on another model's `runner`."""
         budgets = [min(self.budget, self.recipe.context - len(prompt)) for prompt in prompts]
         rows = start_rows(prompts, budgets, self.recipe.context, self.tokenizer.end_id)
         sampler = self.sampler(temperature, seed=int(torch.randint(2**62, (), generator=generator)))
@@ -192,6 +197,7 @@ class Policy:
         return rows
 
     def positions_read(self, row: Row, decoder: Decoder) -> int:
+        """Return the number of tokens that went through the network to write a row."""
         if self.recipe.full_attention:
             return row.passes * (len(row.prompt) + row.budget)
         block = self.block_size if Ability.MASKS in decoder.needs else 0
@@ -201,14 +207,14 @@ class Policy:
         return self.tokenizer.decode(row.tokens)
 
     def batch_of(self, rows: Sequence[Row]) -> Batch:
-        """Its own answers, as training data."""
+        """Return written answers as a training batch."""
         batch = padded_batch([(row.prompt, whole_answer(row)) for row in rows], self.tokenizer)
         return batch.to(self.network.embedding.device)
 
     def replay(
         self, rows: Sequence[Row], generator: torch.Generator, most: int | None = None
     ) -> tuple[Trajectories, Tensor]:
-        """At most `most` passes of each answer, and the logits (M, V) at their open positions, with a gradient."""
+        """Rerun at most `most` passes of each answer. Return them, and their logits (M, V) with a gradient."""
         mask_id = self.tokenizer.mask_id
         width = max(len(row.prompt) + row.budget for row in rows) if self.recipe.full_attention else self.block_size
         most = most or max(1, REPLAYED_POSITIONS // width)
@@ -220,7 +226,7 @@ class Policy:
     def sample(
         self, prompts: Sequence[list[int]], temperature: float, threshold: float, generator: torch.Generator
     ) -> list[Row]:
-        """By diffusion alone, with a soft threshold, or else from left to right. `log_likelihood` scores these."""
+        """Draw answers for `log_likelihood`: by diffusion with a soft threshold, or left to right if it is AR."""
         if not self.denoises:
             return self.write(prompts, Autoregressive(), temperature, generator)
         rule = soft_threshold(threshold, SOFTNESS)
@@ -234,7 +240,7 @@ class Policy:
     def log_likelihood(
         self, rows: Sequence[Row], temperature: float, threshold: float, generator: torch.Generator
     ) -> Tensor:
-        """(rows,): of all that `sample` chose: each token, and which masks each pass revealed."""
+        """Return the log-probability (rows,) of all that `sample` chose: the tokens, and when to reveal each."""
         if not self.denoises:
             batch = self.batch_of(rows)
             logits = self.network(batch.x0, "causal", select=batch.scored.roll(-1, 1))
@@ -249,6 +255,6 @@ class Policy:
         tokens = found.spread(self.token_log_probs(logits, drawn, temperature)).where(revealed, 0.0)
 
         odds = found.spread(reveal_odds(self.sampler().without_mask(logits), threshold, SOFTNESS))
-        surest = highest(odds, found.open & ~left_masked, 1)  # it is always revealed
-        coins = F.logsigmoid(odds.where(revealed, -odds)).where(recorded & ~surest, 0.0)
-        return found.totals(tokens + coins)
+        most_confident = highest(odds, found.open & ~left_masked, 1)  # it is always revealed
+        reveal_log_p = F.logsigmoid(odds.where(revealed, -odds)).where(recorded & ~most_confident, 0.0)
+        return found.totals(tokens + reveal_log_p)

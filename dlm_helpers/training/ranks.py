@@ -1,4 +1,4 @@
-"""The processes that share a run under torchrun. Alone, a process is the only rank, and all of this does nothing."""
+"""The processes that share a run under torchrun. Without torchrun there is one rank, which exchanges nothing."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """Holds this process's rank, and the number of processes."""
+
     rank: int = 0
     count: int = 1
 
@@ -27,7 +29,7 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
-        """Only the first rank touches the run's folder, so machines need share no disk."""
+        """Return whether this is the first rank. Only it uses the run's folder, so machines need share no disk."""
         return self.rank == 0
 
     def own_device(self, device: torch.device) -> torch.device:
@@ -36,6 +38,7 @@ class Ranks:
 
     @contextmanager
     def joined(self, device: torch.device) -> Iterator[None]:
+        """Join the process group for the length of a `with` block, unless that has been done."""
         if self.count == 1 or dist.is_initialized():
             yield
             return
@@ -48,15 +51,15 @@ class Ranks:
         finally:
             dist.destroy_process_group()
 
-    def leaders(self, value: T) -> T:
-        """The first rank's value."""
+    def broadcast(self, value: T) -> T:
+        """Return the first rank's `value` on every rank."""
         box = [value]
         if self.count > 1:
             dist.broadcast_object_list(box)
         return box[0]
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each by its sum over the ranks."""
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
         for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
             work.wait()
 

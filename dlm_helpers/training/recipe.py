@@ -1,4 +1,4 @@
-"""A recipe is everything that decides what a training run produces."""
+"""`Recipe`, its limits and its checks."""
 
 import math
 from collections.abc import Callable
@@ -56,11 +56,13 @@ LARGEST = {
 }
 MOST_TOKENS_IN_A_BATCH = 2**19
 BUDGETS = ("steps", "minutes", "positions")
-PARTICULAR = ("schedule", "noise", "wrong_tokens", "ar_steps", "shifted", "in_order")  # refused where ignored
+OBJECTIVE_SETTINGS = ("schedule", "noise", "wrong_tokens", "ar_steps", "shifted", "in_order")  # refused where ignored
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """Holds everything that decides what a training run produces."""
+
     file: str | None = None  # with neither a file nor a task, the standard library's source
     task: str | None = None
     held_out: float = 0.1  # the share of `file`: half for validation, and half for the test
@@ -96,12 +98,12 @@ class Recipe:
 
     @property
     def method(self) -> Objective:
-        """Its objective's entry in the table."""
+        """Return the objective's entry in the table."""
         return find_objective(self.objective)
 
     @property
     def abilities(self) -> frozenset[Ability]:
-        """Of the model that it trains."""
+        """Return what the trained model can do."""
         abilities = set(self.method.abilities)
         if self.noise == "uniform":
             abilities.discard(Ability.MASKS)
@@ -115,33 +117,33 @@ class Recipe:
 
     @property
     def timed(self) -> bool:
-        """Whether the network is told the noise level."""
+        """Return whether the network is told the noise level."""
         return Ability.SCORES in self.abilities
 
     @property
     def causal(self) -> bool:
-        """Whether the model predicts the next token, and so has an exact likelihood."""
+        """Return whether the model predicts the next token, and so has an exact likelihood."""
         return Ability.NEXT_TOKEN in self.abilities
 
     @property
     def reveals_in_order(self) -> bool:
-        """A shifted model is far better at a block's first position than at any other."""
+        """Return whether blocks are unmasked from the left. A shifted model is far better at the first position."""
         return self.in_order or self.shifted or (self.task is not None and task(self.task).in_order)
 
     @property
     def in_place(self) -> bool:
-        """Whether the model fills a grid's cells, and does not write an answer after a prompt."""
+        """Return whether the model fills a grid's cells, instead of writing an answer after a prompt."""
         return Ability.ANY_CANVAS in self.abilities and self.task is not None and task(self.task).cells > 0
 
     def with_settings(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """A loss or a bound, given those fields of this recipe that it has parameters for."""
+        """Bind to a loss or a bound those fields of this recipe that it has parameters for."""
         settings = {name: getattr(self, name) for name in settings_of(function)}
         if isinstance(settings.get("schedule"), str):
             settings["schedule"] = SCHEDULES[settings["schedule"]]
         return partial(function, **settings)
 
     def as_stored(self) -> "Recipe":
-        """With no code in it, and no path of the machine that ran it."""
+        """Return this recipe with names in place of its functions, and with no path of this machine."""
         functions = {name: value for name in ("schedule", "loss") if callable(value := getattr(self, name))}
         names: dict[str, Any] = {name: stored_name(function) for name, function in functions.items()}
         names |= {name: Path(path).name for name in ("file", "start") if (path := getattr(self, name))}
@@ -170,7 +172,7 @@ class Recipe:
                 )
         if callable(self.schedule):
             require_schedule(self.schedule)
-        for name in PARTICULAR:
+        for name in OBJECTIVE_SETTINGS:
             if getattr(self, name) != getattr(Recipe, name) and not method.takes(name):
                 users = objectives_where(partial(Objective.takes, setting=name))
                 raise ValueError(f"{name} applies to objective={users} only, not to {self.objective!r}")

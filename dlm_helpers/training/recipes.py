@@ -121,5 +121,5 @@ STAGES = {
 
 
 def stages_of(checkpoint: str) -> tuple[str, ...]:
-    """The recipes that make a shipped checkpoint. Each after the first starts from the run of the one before."""
+    """Return the recipes that make a shipped checkpoint. Each after the first starts from the run before it."""
     return STAGES.get(checkpoint, (checkpoint,))

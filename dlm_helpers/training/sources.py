@@ -1,4 +1,4 @@
-"""From a recipe's data to batches. A batch depends only on the seed and its number, so a run resumes exactly."""
+"""Turning a recipe's data into batches. A batch depends only on the seed and its number, so a run resumes exactly."""
 
 import sys
 from collections.abc import Sequence
@@ -29,6 +29,8 @@ SHOWN_FILES = 5
 
 
 class TrainingData(Protocol):
+    """What a trainer needs of its data: `TextData`, `PairData` or `TaskData`."""
+
     tokenizer: Tokenizer
     description: dict[str, Any]  # the source and its hash
     validation: list[Batch]
@@ -37,18 +39,18 @@ class TrainingData(Protocol):
     def batch(self, number: int) -> Batch: ...
 
     def sample_output(self) -> torch.Tensor:
-        """A long run of the training tokens that a model learns to write."""
+        """Return a long run of the tokens that a model learns to write, to count n-grams in."""
 
 
 class TextData:
-    """Random windows of a corpus, with the end token between documents."""
+    """Makes batches of random windows of a corpus, which has the end token between documents."""
 
     keys: Sequence[int] | np.ndarray = ()
 
     def __init__(
         self, recipe: Recipe, tokenizer: Tokenizer, tokens: np.ndarray, held_out: list[Any], description: dict[str, Any]
     ) -> None:
-        """`held_out` has an array of tokens for each document."""
+        """Take the training `tokens`, and in `held_out` an array of tokens for each validation document."""
         self.recipe = recipe
         self.tokenizer = tokenizer
         self.tokens = tokens
@@ -93,7 +95,7 @@ def stdlib_data(recipe: Recipe, given: Tokenizer | None) -> TextData:
 
 
 def training_examples(recipe: Recipe, divided: SplitData) -> list[Example]:
-    """In the cache's order. A task's are its own objects, since its checker may need more than their text."""
+    """Return the training pairs as text, in the cache's order. A task gives its own objects, for its checker."""
     own = {each.prompt.strip(): each for each in task(recipe.task).every_example("train")} if recipe.task else {}
     pairs = (item for split, item in divided if split == "train" and isinstance(item, Pair))
     return [own.get(str(pair.prompt).strip()) or Example(cast(str, pair.prompt), pair.answer) for pair in pairs]
@@ -108,7 +110,7 @@ def origin_of_split(divided: SplitData, split: str) -> str:
 
 
 def preview(divided: SplitData, cache: TokenCache, name: str, pairs: PairData | None) -> str:
-    """What was left out has been told already."""
+    """Describe what was read: the columns, the size of each split, and one example as the model sees it."""
     lines = [f"Read {name} as {'pairs of a prompt and an answer' if pairs else 'text'}."]
     if columns := divided.data._columns:
         lines.append("  Columns: " + ", ".join(f"{part} from {column!r}" for part, column in columns.items()))
@@ -132,6 +134,7 @@ def preview(divided: SplitData, cache: TokenCache, name: str, pairs: PairData | 
 def cached_data(
     recipe: Recipe, given: Tokenizer | None, divided: SplitData, name: str, show_progress: bool
 ) -> TrainingData:
+    """Return the batches of parsed data through the token cache, and with `show_progress` print a preview."""
     if given:
         given = given.for_pairs() if divided.pairs else given.for_text()
     cache = token_cache(divided, recipe.vocab_size, given, show_progress)
@@ -159,7 +162,7 @@ def cached_data(
 def training_data(
     recipe: Recipe, given: Tokenizer | None = None, data: Data | SplitData | None = None, show_progress: bool = False
 ) -> TrainingData:
-    """With the `given` tokenizer, or one learned from the data. `data` stands in for the recipe's `file`."""
+    """Return a recipe's batches, by the `given` tokenizer or a learned one. `data` replaces the recipe's `file`."""
     if recipe.task and (chosen := task(recipe.task)).finite:
         divided = SplitData(task_data(chosen, 0), recipe.held_out)
         return cached_data(recipe, given, divided, f"the {chosen.name} task", show_progress)

@@ -1,4 +1,4 @@
-"""The state of a training run, saved as one file so that it is always consistent."""
+"""A run's folder: the state that resumes it, saved as one file, and the checks that protect what is there."""
 
 import json
 from collections.abc import Sequence
@@ -13,10 +13,11 @@ from ..common.files import read_tensors, write_tensors
 from .checkpoint import CONFIG, FORMAT, NGRAMS, RESUME, TOKENIZER, WEIGHTS, newer_format
 from .optimizer import Optimizer
 
-ADVICE = "Choose another folder, or replace it with overwrite=True (--overwrite)."
+OVERWRITE_ADVICE = "Choose another folder, or replace it with overwrite=True (--overwrite)."
 
 
 def require_same_run(stored: dict[str, Any], identity: dict[str, Any], folder: Path) -> None:
+    """Raise an error unless `identity` agrees with every setting of the `stored` one."""
     identity = json.loads(json.dumps(identity))  # as it would be stored
     changes = [
         f"{name} was {value!r} and is now {identity.get(name)!r}"
@@ -24,10 +25,11 @@ def require_same_run(stored: dict[str, Any], identity: dict[str, Any], folder: P
         if value != identity.get(name)
     ]
     if changes:
-        raise ValueError(f"{folder} holds a different run: {'; '.join(changes)}. {ADVICE}")
+        raise ValueError(f"{folder} holds a different run: {'; '.join(changes)}. {OVERWRITE_ADVICE}")
 
 
 def read_run(path: Path, copy: bool = True) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the tensors and the header of a resume file."""
     tensors, metadata = read_tensors(path, copy)
     if "run" not in metadata:
         raise ValueError(f"{path} does not describe a training run")
@@ -38,7 +40,7 @@ def read_run(path: Path, copy: bool = True) -> tuple[dict[str, Tensor], dict[str
 
 
 def stored_identity(folder: Path) -> dict[str, Any]:
-    """Of the run in `folder`, or empty if it has none."""
+    """Return the identity of the run in `folder`, or an empty dictionary if it has none."""
     return read_run(folder / RESUME, copy=False)[1]["identity"] if (folder / RESUME).exists() else {}
 
 
@@ -52,7 +54,7 @@ class Progress:
 
 
 class Budget(NamedTuple):
-    """One of these ends a run."""
+    """Holds the limit that ends a run, in one of three units."""
 
     steps: int | None = None
     minutes: float | None = None
@@ -68,12 +70,14 @@ class Budget(NamedTuple):
 
 @dataclass
 class RunState:
+    """Holds all that a run needs to continue exactly."""
+
     identity: dict[str, Any]  # the recipe, with the data's hash in place of its path
     network: Any  # the backbone, an encoder or a drafter
     optimizer: Optimizer
     progress: Progress = field(default_factory=Progress)
     best: dict[str, Tensor] = field(default_factory=dict)  # the weights at the lowest point of the held-out curve
-    private: dict[str, Tensor] = field(default_factory=dict)  # what would show the data, so no other file holds it
+    private: dict[str, Tensor] = field(default_factory=dict)  # what reveals the data, so no shared file has it
 
     def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         groups = {"network": self.network.state_dict(), "optimizer": self.optimizer.state_dict(), "best": self.best}
@@ -86,10 +90,12 @@ class RunState:
         write_tensors(folder / RESUME, tensors, {"run": json.dumps(header)})
 
     def resume(self, folder: Path, products: Sequence[str]) -> None:
-        """Take up the run in `folder`, if it has one. Any other run or checkpoint there is an error."""
+        """Restore the run in `folder`, if it has one. Any other run or checkpoint there is an error."""
         if not (folder / RESUME).exists():
             if found := [name for name in products if (folder / name).exists()]:
-                raise FileExistsError(f"{folder} holds {found[0]}, but no {RESUME} to continue from. {ADVICE}")
+                raise FileExistsError(
+                    f"{folder} holds {found[0]}, but no {RESUME} to continue from. {OVERWRITE_ADVICE}"
+                )
             return
         self.restore(*read_run(folder / RESUME), folder)
 
@@ -106,6 +112,8 @@ class RunState:
 
 
 class RunKind(NamedTuple):
+    """Describes the files of a model's run or a drafter's, by which its folder is recognised."""
+
     name: str
     files: tuple[str, ...]  # what it produces; the first file describes the others
     mark: str  # a key of that file, which no other program's has
@@ -137,7 +145,7 @@ def resumable_kind(folder: Path) -> RunKind | None:
     return MODEL_RUN if "objective" in header["identity"] else DRAFTER_RUN
 
 
-def foreign(folder: Path, name: str) -> FileExistsError:
+def foreign_file_error(folder: Path, name: str) -> FileExistsError:
     return FileExistsError(
         f"{folder} holds {name}, which no run of this package wrote or can read, so it is never replaced. "
         "Choose another folder."
@@ -145,18 +153,21 @@ def foreign(folder: Path, name: str) -> FileExistsError:
 
 
 def require_own_folder(folder: Path, kind: RunKind) -> None:
-    """Other files may stand beside a run. Another program's model may not, even under `overwrite`."""
+    """Raise an error if a run of this kind would replace another kind's files, or another program's.
+
+    This holds even under `overwrite`. Unrelated files may stand beside a run.
+    """
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file; choose a folder")
     resumable = resumable_kind(folder)
     marks = {each: has_mark(folder, each) for each in (MODEL_RUN, DRAFTER_RUN)}
     if (folder / RESUME).exists() and not resumable and not any(marks.values()):
-        raise foreign(folder, RESUME)
+        raise foreign_file_error(folder, RESUME)
     for other, mark in marks.items():
         found = [name for name in other.files if (folder / name).exists()]
         ours = mark or (mark is None and resumable == other)
         if found and not ours:
-            raise foreign(folder, found[0])
+            raise foreign_file_error(folder, found[0])
         if other != kind and ours:
             raise FileExistsError(f"{folder} holds a {other.name}; a {kind.name} needs a folder of its own")
 

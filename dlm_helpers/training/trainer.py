@@ -1,4 +1,4 @@
-"""A recipe's run: what its network minimises, how it is evaluated, and the checkpoint that it leaves."""
+"""Training a model by a recipe: the weights that it starts from, its loss, its evaluation and its checkpoint."""
 
 import hashlib
 import inspect
@@ -49,8 +49,8 @@ HOOKS = {"examples", "policy"}  # what a loss is also given, if it has a paramet
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Weights to start from, ready to train."""
+class StartingWeights:
+    """Holds existing weights that a run starts from, ready to train."""
 
     network: Any
     tokenizer: Tokenizer
@@ -62,7 +62,7 @@ class Origin:
 
 
 def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer:
-    """The tokenizer and the objective decide some of any shape."""
+    """Build an untrained network. The tokenizer and the objective override parts of any given shape."""
     config = replace(
         recipe.config or TransformerConfig(vocab_size=recipe.vocab_size, **SIZES[recipe.size]),  # type: ignore[arg-type]
         vocab_size=tokenizer.vocab_size,
@@ -74,8 +74,8 @@ def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer:
     return Transformer(config, recipe.seed)
 
 
-def converted(published: Published, recipe: Recipe) -> Published:
-    """A causal model gains a mask. Under full attention it still predicts from the position before, as Dream does."""
+def with_mask_token(published: Published, recipe: Recipe) -> Published:
+    """Give a causal model a mask token. Under full attention it predicts from the position before, as Dream does."""
     if not published.causal and not recipe.full_attention:
         raise ValueError(f"{published.name} is not a causal model, so its objective must be 'mdlm'")
     if recipe.context > (longest := published.network.config.context):
@@ -95,21 +95,25 @@ def unfrozen(network: Any, recipe: Recipe, device: torch.device) -> Any:
     return network.to(device).requires_grad_(True).train()
 
 
-def published_origin(recipe: Recipe, source: str, device: torch.device) -> Origin:
+def weights_of_published(recipe: Recipe, source: str, device: torch.device) -> StartingWeights:
+    """Load a published model, with new adapters or with all its weights trainable."""
     published = load_published(source, device, torch.float32)
     if not recipe.lora:
         whole = whole_fingerprint(published.network)
-        published = converted(published, recipe)
+        published = with_mask_token(published, recipe)
         network = unfrozen(published.network, recipe, device)
-        return Origin(network, published.tokenizer, published.fingerprint, whole_fingerprint=whole)
+        return StartingWeights(network, published.tokenizer, published.fingerprint, whole_fingerprint=whole)
     base = Base.of(source, published)
-    published = converted(published, recipe)
-    return Origin(with_adapters(published, recipe, recipe.lora, device), published.tokenizer, base.fingerprint, base)
+    published = with_mask_token(published, recipe)
+    return StartingWeights(
+        with_adapters(published, recipe, recipe.lora, device), published.tokenizer, base.fingerprint, base
+    )
 
 
-def own_origin(recipe: Recipe, stored: Checkpoint, device: torch.device) -> Origin:
+def weights_of_checkpoint(recipe: Recipe, stored: Checkpoint, device: torch.device) -> StartingWeights:
+    """Prepare a checkpoint of ours for further training."""
     if stored.base and recipe.lora:
-        network: Any = with_adapters(converted(stored.base.load(device), recipe), recipe, recipe.lora, device)
+        network: Any = with_adapters(with_mask_token(stored.base.load(device), recipe), recipe, recipe.lora, device)
         network.load_state_dict(stored.weights)
     else:
         network = unfrozen(stored.network(), recipe, device)
@@ -118,14 +122,14 @@ def own_origin(recipe: Recipe, stored: Checkpoint, device: torch.device) -> Orig
                 raise ValueError(f"{recipe.start} has only full attention, so its objective must be 'mdlm'")
             network.config = replace(network.config, shifted=recipe.full_attention)
     history = total_positions(stored.training), stored.prompts
-    return Origin(network, stored.tokenizer, whole_fingerprint(network), stored.base, *history)
+    return StartingWeights(network, stored.tokenizer, whole_fingerprint(network), stored.base, *history)
 
 
-def origin_of(recipe: Recipe, device: torch.device) -> Origin | None:
-    """None for a run from scratch, whose network depends on the tokenizer that its data gives."""
+def starting_weights(recipe: Recipe, device: torch.device) -> StartingWeights | None:
+    """Load the weights to start from. Return None for a run from scratch, which needs its tokenizer first."""
     if recipe.start:
-        return own_origin(recipe, load_checkpoint(find_checkpoint(recipe.start)), device)
-    return published_origin(recipe, recipe.pretrained, device) if recipe.pretrained else None
+        return weights_of_checkpoint(recipe, load_checkpoint(find_checkpoint(recipe.start)), device)
+    return weights_of_published(recipe, recipe.pretrained, device) if recipe.pretrained else None
 
 
 def loss_of(recipe: Recipe) -> Loss:
@@ -136,7 +140,7 @@ def loss_of(recipe: Recipe) -> Loss:
 
 
 def opening_loss(recipe: Recipe, step: int) -> Loss:
-    """The loss at one of `opening_steps`. A joint model's AR mode learns first, and its denoiser soon follows.
+    """Return the loss at one of `opening_steps`. A joint model's AR mode learns first, and its denoiser follows.
 
     In a long answer that is mostly fixed text, the few tokens that are copied from the prompt can stay at chance for
     thousands of steps. A short opening is soon learned, and then all of the gradient is theirs.
@@ -147,6 +151,8 @@ def opening_loss(recipe: Recipe, step: int) -> Loss:
 
 
 class ModelTrainer(Trainer):
+    """Trains the model that a recipe describes."""
+
     kind = MODEL_RUN
 
     def __init__(
@@ -157,19 +163,19 @@ class ModelTrainer(Trainer):
         progress: bool = False,
         tokenizer: Tokenizer | None = None,
     ) -> None:
-        """`data` stands in for the recipe's file. With no `tokenizer` and no weights to start from, one is learned."""
+        """Prepare the run. `data` replaces the recipe's file. With no `tokenizer` or weights, one is learned."""
         self.recipe = recipe
         self.loss = loss_of(recipe)
-        origin = origin_of(recipe, device)
-        self.data = training_data(recipe, origin.tokenizer if origin else tokenizer, data, progress)
+        start = starting_weights(recipe, device)
+        self.data = training_data(recipe, start.tokenizer if start else tokenizer, data, progress)
         self.asks_for = HOOKS & inspect.signature(self.loss).parameters.keys()
         if self.asks_for and (recipe.opening_steps or not isinstance(self.data, PairData | TaskData)):
             raise ValueError(f"a loss that takes {min(self.asks_for)} needs prompts with their whole answers, not text")
-        self.base = origin.base if origin else None
-        self.earlier_positions = origin.positions if origin else 0
+        self.base = start.base if start else None
+        self.earlier_positions = start.positions if start else 0
         self.large = bool(recipe.pretrained and not recipe.lora)  # every weight of a published model is trained
 
-        network = origin.network if origin else random_network(recipe, self.data.tokenizer).to(device)
+        network = start.network if start else random_network(recipe, self.data.tokenizer).to(device)
         if isinstance(network, Encoder) and isinstance(self.data, PairData):  # an answer must be able to end
             never = set(network.config.never) - {self.data.tokenizer.end_id}
             network.config = replace(network.config, never=sorted(never))
@@ -182,8 +188,8 @@ class ModelTrainer(Trainer):
         identity = asdict(recipe.as_stored()) | {
             "file": None,
             "the data's hash": self.data.description["sha256"],
-            "the starting weights' fingerprint": origin.fingerprint if origin else None,
-            "the fingerprint of all those weights": origin.whole_fingerprint if origin else None,
+            "the starting weights' fingerprint": start.fingerprint if start else None,
+            "the fingerprint of all those weights": start.whole_fingerprint if start else None,
             "your tokenizer's hash": tokenizer and hashlib.sha256(tokenizer.to_json().encode()).hexdigest()[:16],
             "reader": self.data.description["reader"] if data and recipe.file else None,
         }
@@ -193,7 +199,7 @@ class ModelTrainer(Trainer):
         tuned_on_text = recipe.pretrained and not isinstance(self.data, PairData)
         self.ngrams = count_ngrams(self.data.sample_output()) if recipe.causal and not tuned_on_text else {}
         own_prompts = torch.tensor(self.data.keys, dtype=torch.long)
-        state.private[PROMPTS] = torch.cat([origin.prompts if origin else NO_PROMPTS, own_prompts]).unique()
+        state.private[PROMPTS] = torch.cat([start.prompts if start else NO_PROMPTS, own_prompts]).unique()
         if not has_public_data(recipe):
             state.private |= pack_ngrams(self.ngrams, network.config.vocab_size)
 
@@ -208,7 +214,7 @@ class ModelTrainer(Trainer):
         return ar_loss if step < self.recipe.ar_steps else self.loss
 
     def hooks(self, number: int, sequences: slice) -> dict[str, Any]:
-        """For these sequences of the batch of this number."""
+        """Return the `examples` and `policy` that the loss asks for, for these sequences of batch `number`."""
         data: Any = self.data
         hooks: dict[str, Any] = {}
         if "examples" in self.asks_for:
@@ -218,7 +224,7 @@ class ModelTrainer(Trainer):
         return hooks
 
     def batch_losses(self, number: int) -> Iterator[Tensor]:
-        """Yield the loss of each piece of the batch. A long row goes apart, so that it costs only itself."""
+        """Yield the loss of each piece of the batch. A long row is a piece alone, so it pads no other."""
         recipe = self.recipe
         loss_function = self.loss_at(self.state.progress.steps)
         batch = self.data.batch(number).to(self.device)
@@ -239,7 +245,7 @@ class ModelTrainer(Trainer):
             yield loss if len(pieces) == 1 else loss * piece.scored.sum() / batch.scored.sum()
 
     def evaluate_if_worthwhile(self) -> bool:
-        """In a short run of adapters, points of the curve are left out, so that they take about a tenth of the time."""
+        """Evaluate, unless that would take over about a tenth of a short run of adapters. Return which."""
         progress = self.state.progress
         if not progress.steps:
             worthwhile = bool(self.recipe.pretrained)
@@ -253,7 +259,7 @@ class ModelTrainer(Trainer):
         return worthwhile
 
     def evaluate(self) -> None:
-        """Add a point to the held-out curve, with the same noise each time. Keep the weights, as `keep` says."""
+        """Add a point to the held-out curve, with the same noise each time, and keep the weights if `keep` says so."""
         state = self.state
         progress = state.progress
         batches = self.data.validation
@@ -284,7 +290,8 @@ class ModelTrainer(Trainer):
         assert isinstance(self.data, PairData)
         return self.state.progress.steps * self.accumulate * self.recipe.batch_size / len(self.data.rows)
 
-    def outlook(self) -> str:
+    def forecast(self) -> str:
+        """Return a warning if the run will end before it has seen every pair."""
         if not isinstance(self.data, PairData) or (expected := self.epochs / self.share_done) >= 1:
             return ""
         minutes = self.state.progress.seconds / 60 / self.epochs

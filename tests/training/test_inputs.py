@@ -60,7 +60,7 @@ def test_each_rank_and_step_draws_its_own_noise(book, monkeypatch):
     shape = {name: TINY[name] for name in ("size", "context", "vocab_size", "batch_size")}
     trainer, draws = ModelTrainer(dlm.Recipe(file=str(book), steps=2, accumulate=2, **shape), torch.device("cpu")), []
     trainer.loss = recording
-    monkeypatch.setattr(Ranks, "add_up", lambda *_: None)
+    monkeypatch.setattr(Ranks, "all_reduce", lambda *_: None)
     for step in range(2):
         for ranks in (Ranks(), Ranks(0, 2), Ranks(1, 2)):
             trainer.ranks, trainer.state.progress.steps = ranks, step
