@@ -24,7 +24,7 @@ from ..training.defaults import complete_recipe, twin_recipe
 from ..training.ranks import Ranks
 from ..training.recipe import Recipe
 from ..training.state import MODEL_RUN, OVERWRITE_ADVICE, RESUME, require_own_folder, require_same_run, stored_identity
-from ..training.trainer import ModelTrainer
+from ..training.trainer import ModelTrainer, loss_of
 from .loading import Source, load, parts_of, twin_folder, twin_of
 from .model import Model
 
@@ -57,6 +57,8 @@ def require_runnable(recipe: Recipe, folder: Path, source: Data | SplitData | No
         raise FileExistsError(f"{folder} holds the weights to start from; choose another folder")
     if Ranks.here().leads:
         require_own_folder(folder, MODEL_RUN)
+    resolve_device(options.device)  # refuses a device that is absent
+    loss_of(recipe)  # refuses a function that is only a stored name
 
 
 def run_folder(out: Source | None, label: str, progress: bool) -> Path:

@@ -166,7 +166,9 @@ def complete_recipe(
     if not recipe.pretrained or is_recipe(data):
         return recipe, source
     divided = SplitData(source, recipe.held_out)
-    return with_suitable_defaults(recipe, divided, given) if divided.pairs else recipe, divided
+    if divided.pairs:
+        recipe = with_suitable_defaults(recipe, divided, given)
+    return recipe, divided
 
 
 def twin_recipe(recipe: Recipe, training: dict[str, Any], folder: Path | None) -> Recipe:

@@ -105,9 +105,8 @@ def weights_of_published(recipe: Recipe, source: str, device: torch.device) -> S
         return StartingWeights(network, published.tokenizer, published.fingerprint, whole_fingerprint=whole)
     base = Base.of(source, published)
     published = with_mask_token(published, recipe)
-    return StartingWeights(
-        with_adapters(published, recipe, recipe.lora, device), published.tokenizer, base.fingerprint, base
-    )
+    network = with_adapters(published, recipe, recipe.lora, device)
+    return StartingWeights(network, published.tokenizer, base.fingerprint, base)
 
 
 def weights_of_checkpoint(recipe: Recipe, stored: Checkpoint, device: torch.device) -> StartingWeights:
@@ -133,6 +132,7 @@ def starting_weights(recipe: Recipe, device: torch.device) -> StartingWeights | 
 
 
 def loss_of(recipe: Recipe) -> Loss:
+    """Return the recipe's own loss, or else its objective's."""
     for name, value in (("loss", recipe.loss), ("schedule", recipe.schedule)):
         if isinstance(value, str) and value.startswith(STORED_PREFIX):
             raise ValueError(f"a checkpoint stores no code, so pass the function {value.split()[1]} again, as {name}=")
