@@ -3,7 +3,6 @@
 import hashlib
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache as once
 from functools import lru_cache
 from typing import Any
 
@@ -19,14 +18,14 @@ from .data import ROWS_AT_ONCE, TOKENS_AT_ONCE, Rows, generator_for, padded_batc
 from .grids import grid_batch
 from .recipe import OPENING_TOKENS, Recipe
 
-SORTED_BATCHES = 8  # so many are drawn at once and grouped by length, which saves most of the padding
+SORTED_BATCHES = 8  # this many are drawn as one pool and sorted by length, which saves most of the padding
 VALIDATION_ROWS = 128
 SAMPLE_TOKENS = 2**21
 VALIDATION_TOKENS = 2400  # for a published model
 
 
 def answer_batch(rows: Rows, recipe: Recipe, tokenizer: Tokenizer, budget: int) -> Batch:
-    """With more end tokens after each answer. Without them, a denoiser would read its length off the masks."""
+    """Batch rows with extra end tokens after each answer, so that a denoiser cannot count its masks."""
 
     def ends(given: int, answer: int) -> int:
         if recipe.causal or recipe.in_place:
@@ -40,7 +39,7 @@ def answer_batch(rows: Rows, recipe: Recipe, tokenizer: Tokenizer, budget: int) 
 
 
 def slice_of_pool(number: int, size: int) -> slice:
-    """A batch's rows among those sorted with it. Long and short batches alternate."""
+    """Return where batch `number` lies in its pool of sorted rows. Long and short batches alternate."""
     first = number * 3 % SORTED_BATCHES * size
     return slice(first, first + size)
 
@@ -51,11 +50,12 @@ def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def draw_share_of_budget(seed: int, number: int) -> float:
+    """Draw the share of the longest answer that a batch is padded to. Half of all batches get the whole."""
     return min(1.0, 2 * float(torch.rand((), generator=generator_for("budget", seed, number))))
 
 
 class TaskData:
-    """Fresh examples at every step, scored on the answer alone."""
+    """Makes batches of a synthetic task, with fresh examples at every step."""
 
     keys: Sequence[int] | np.ndarray = ()
 
@@ -80,6 +80,7 @@ class TaskData:
         return self._by_length(examples)[0]
 
     def _by_length(self, examples: Sequence[Example]) -> tuple[Rows, list[Example]]:
+        """Tokenize examples, and return their rows and the examples themselves, both sorted by length."""
         tokenizer = self.tokenizer
         prompts = tokenizer.encode_documents([self.task.prepare(example.prompt) for example in examples])
         answers = tokenizer.encode_documents([example.answer for example in examples])
@@ -98,7 +99,7 @@ class TaskData:
         return grid_batch(batch, self.task.cells, self.tokenizer) if self.recipe.in_place else batch
 
     def _openings(self, number: int) -> Batch:
-        """Twice the rows, with their answers cut short."""
+        """Return a batch for one of `opening_steps`: twice the rows, with their answers cut short."""
         examples = self.task.examples(2 * self.recipe.batch_size, "train", seed=-2 - (self.recipe.seed << 32) - number)
         return padded_batch([(given, own[:OPENING_TOKENS]) for given, own in self._rows(examples)], self.tokenizer)
 
@@ -108,7 +109,7 @@ class TaskData:
         return self._batch(self._drawn(number)[0], draw_share_of_budget(self.recipe.seed, number))
 
     def examples(self, number: int) -> list[Example]:
-        """Those of that batch."""
+        """Return the examples in batch `number`."""
         return self._drawn(number)[1]
 
     def _drawn(self, number: int) -> tuple[Rows, list[Example]]:
@@ -125,22 +126,22 @@ class TaskData:
 
 
 class PairData:
-    """A fixed set of pairs, drawn from their cache. One that does not fit the context is left out, never cut."""
+    """Makes batches of a fixed set of pairs, from their cache. A pair longer than the context is left out."""
 
     keys: Sequence[int] | np.ndarray = ()
 
     def __init__(
-        self, recipe: Recipe, cache: TokenCache, description: dict[str, Any], read: Callable[[], list[Example]] = list
+        self, recipe: Recipe, cache: TokenCache, description: dict[str, Any], read: Callable[[], list[Example]]
     ) -> None:
-        """`read` gives the training split as text, and is called only if a loss asks for that."""
+        """Keep the pairs that fit. `read` gives the training split as text, and is called only if a loss asks."""
         self.recipe = recipe
         self.tokenizer = cache.tokenizer
-        self._examples = once(read)
+        self._examples = lru_cache(read)
         self.tokens = cache.tokens("train")
         every = cache.rows("train")
         self._offsets = every[:, 0]
         held_out = cache.rows("validation")
-        self.rows, fitting = (rows[rows[:, 2] <= recipe.context] for rows in (every, held_out))
+        self.rows, fitting = (rows[rows[:, 2] <= recipe.context] for rows in (every, held_out))  # by whole length
         if 2 * len(self.rows) < len(every) or not len(fitting):
             raise ValueError(
                 f"most pairs of {description['source']} are longer than the context of {recipe.context} tokens; "
@@ -155,14 +156,18 @@ class PairData:
         self.budget = int((self.rows[:, 2] - self.rows[:, 1]).max())
         self.description: dict[str, Any] = description | {"pairs_by_split": counts, "longest_answer": self.budget}
         self.description["left_out"] |= {reason: count for reason, count in too_long.items() if count}
+        self.validation = self._validation_batches(cache.tokens("validation"), fitting)
+
+    def _validation_batches(self, tokens: np.ndarray, fitting: np.ndarray) -> list[Batch]:
+        recipe = self.recipe
         most = VALIDATION_ROWS
-        if recipe.pretrained and not recipe.task:  # a published model is far dearer to run
+        if recipe.pretrained and not recipe.task:  # a published model is far more expensive to run
             most = max(4, VALIDATION_TOKENS // int(fitting[:, 2].mean()))
-        rows = self._read(cache.tokens("validation"), fitting[:: -(-len(fitting) // most)])
+        rows = self._read(tokens, fitting[:: -(-len(fitting) // most)])
         at_once = ROWS_AT_ONCE
         if recipe.pretrained:
             at_once = max(1, TOKENS_AT_ONCE // max(len(given) + len(answer) for given, answer in rows))
-        self.validation = [
+        return [
             answer_batch(rows[at : at + at_once], recipe, self.tokenizer, self.budget)
             for at in range(0, len(rows), at_once)
         ]
@@ -174,7 +179,7 @@ class PairData:
         ]
 
     def _pool(self, number: int, size: int) -> np.ndarray:
-        """Which rows are sorted together. Tuning may see each pair only once or twice, so it goes by epochs."""
+        """Draw the indices of pool `number`. Fine-tuning goes by epochs, since it may see a pair only once."""
         count = len(self.rows)
         seed = self.recipe.seed
         if not self.recipe.pretrained:
@@ -192,7 +197,7 @@ class PairData:
         return answer_batch(self._read(self.tokens, self._drawn(number)), self.recipe, self.tokenizer, budget)
 
     def examples(self, number: int) -> list[Example]:
-        """Those of that batch."""
+        """Return the examples in batch `number`."""
         return [self._examples()[index] for index in self._offsets.searchsorted(self._drawn(number)[:, 0])]
 
     def sample_output(self) -> torch.Tensor:
