@@ -12,7 +12,7 @@ from PIL import Image
 from .common.devices import hardware, resolve_device
 from .common.files import new_run_folder
 from .common.functions import load_function
-from .common.hub import settle_progress_bars
+from .common.hub import import_tqdm_quietly
 from .common.shipped import CHECKPOINTS, DRAFTED_CHECKPOINTS, FIGURES, NOTEBOOKS, PRESETS
 from .display import Animation, use_style
 from .measure.rows import ROWS_SUFFIX, data_hash, write_rows
@@ -53,7 +53,7 @@ class NotebookRun:
         self._columns |= {f"hardware_{key}": value for key, value in hardware(self.device).items()}
         (self.folder / f"{name}{ROWS_SUFFIX}").unlink(missing_ok=True)
         use_style()
-        settle_progress_bars()
+        import_tqdm_quietly()
 
     def pick(self, quick: T, default: T, full: T) -> T:
         """Return the value for this run's preset."""

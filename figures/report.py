@@ -16,7 +16,7 @@ from dlm_helpers.bench.races import RACES
 from dlm_helpers.bench.results import machine_name, read_results, stored_results
 from dlm_helpers.bench.rivals import rivals_table
 
-from dlm_helpers.common.printing import describe_hardware, markdown_table, with_range
+from dlm_helpers.common.printing import describe_hardware, format_interval, markdown_table
 from dlm_helpers.common.shipped import CHECKPOINTS, DRAFTERS, FIGURES, ROOT
 from dlm_helpers.measure.lineup import DIFFUSION, LABELS, NGRAM, OVERLAPPED, OWN_AR, SPECULATIVE, TWIN
 from dlm_helpers.training.checkpoint import CONFIG, expected_shapes, read_config, total_positions
@@ -125,7 +125,7 @@ def effort_table() -> str:
             {
                 "Task": f"`{task}`",
                 "Effort": level,
-                "Correct": with_range(point["correct"], ".0%"),
+                "Correct": format_interval(point["correct"], ".0%"),
                 "Passes": f"{point['passes'][0]:.1f}",
                 "Milliseconds": f"{point['milliseconds'][0]:.0f}",
             }
@@ -138,7 +138,7 @@ def effort_table() -> str:
 def repair_table() -> str:
     return markdown_table(
         [
-            {"Wrong cells": count, "Grids": str(row["grids"]), "Right afterwards": with_range(row["right"], ".1%")}
+            {"Wrong cells": count, "Grids": str(row["grids"]), "Right afterwards": format_interval(row["right"], ".1%")}
             for count, row in notebook_numbers("08_edits")["repairs"].items()
         ]
     )
@@ -147,7 +147,7 @@ def repair_table() -> str:
 def pressure_table() -> str:
     return markdown_table(
         [
-            {"Decoder": name, **{f"After {n} pushes": with_range(curve[n], ".1%") for n in (0, 3, 5)}}
+            {"Decoder": name, **{f"After {n} pushes": format_interval(curve[n], ".1%") for n in (0, 3, 5)}}
             for name, curve in notebook_numbers("11_pressure")["right"].items()
         ]
     )
@@ -156,7 +156,7 @@ def pressure_table() -> str:
 def lengths_table() -> str:
     return markdown_table(
         [
-            {"Decoder": name, **{kind.capitalize(): with_range(right, ".0%") for kind, right in scores.items()}}
+            {"Decoder": name, **{kind.capitalize(): format_interval(right, ".0%") for kind, right in scores.items()}}
             for name, scores in notebook_numbers("11_lengths").items()
         ]
     )

@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from ..common.printing import harmless
+from ..common.printing import escape_controls
 from . import bench, chat, notebooks, train
 
 RESUMABLE = (train.train_command, train.drafter_command)
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(args.command(args))
     except (ValueError, OSError, FloatingPointError, ModuleNotFoundError) as error:
-        print(harmless(f"dlm: {error}"), file=sys.stderr)
+        print(escape_controls(f"dlm: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         without = ", without --overwrite," if getattr(args, "overwrite", False) else ""

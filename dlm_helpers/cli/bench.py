@@ -16,7 +16,7 @@ from ..measure.race import ROUNDS
 from ..measure.report import require_replaceable
 from ..records.source import Data
 from ..records.splits import SplitData
-from .options import add_command, add_data_flags, add_device_flag, data_in, expanded
+from .options import add_command, add_data_flags, add_device_flag, data_from_args, expanded
 
 OF_A_COMPARISON = ("twin", "drafter", "check", "decoders", "compile", "dtype")
 
@@ -34,7 +34,7 @@ def compare_command(args: argparse.Namespace) -> int:
     require_replaceable(answers)
 
     comparison = compare(
-        args.model, data_in(args), **{name: value for name, value in options.items() if value is not None}
+        args.model, data_from_args(args), **{name: value for name, value in options.items() if value is not None}
     )
     results["parts"][f"{model} on {comparison.results['data']}"] = comparison.results
     write_results(out, results)
@@ -45,7 +45,7 @@ def compare_command(args: argparse.Namespace) -> int:
 
 
 def bench_command(args: argparse.Namespace) -> int:
-    if args.model or data_in(args) or any(getattr(args, name) for name in OF_A_COMPARISON):
+    if args.model or data_from_args(args) or any(getattr(args, name) for name in OF_A_COMPARISON):
         return compare_command(args)
     offered = [name for name in PARTS if name != "training"]
     if unknown := [part for part in args.parts if part not in offered]:

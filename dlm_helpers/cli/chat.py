@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from ..common.printing import harmless
+from ..common.printing import escape_controls
 from ..model import Model, load
 from ..text.messages import Message
 from .options import add_command, add_device_flag, expanded
@@ -87,6 +87,6 @@ def chat_command(args: argparse.Namespace) -> int:
         except KeyboardInterrupt as interrupt:
             answer = interrupt.text if isinstance(interrupt, Interrupted) else ""
         except ValueError as error:
-            print(harmless(f"dlm: {error}"), file=sys.stderr)
+            print(escape_controls(f"dlm: {error}"), file=sys.stderr)
             continue
         turns = [*asked, {"role": "assistant", "content": answer}] if converses and trained_on_history(model) else []

@@ -38,7 +38,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     details.add_argument("--test", metavar="DATA", help="a test split of your own")
 
 
-def data_in(args: argparse.Namespace) -> Data | str | None:
+def data_from_args(args: argparse.Namespace) -> Data | str | None:
     """Return the data that the command line names, as a `Data` if any flag describes it."""
     if unknown := [part for part, _ in args.column if part not in USUAL_NAMES]:
         raise ValueError(f"--column's PART is one of {', '.join(USUAL_NAMES)}, not {unknown[0]!r}")

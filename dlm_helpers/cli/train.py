@@ -10,11 +10,11 @@ from ..model.loading import twin_folder
 from ..model.training import train, train_twins
 from ..records.source import Data
 from ..text.files import read_text
+from ..training.loop import Ranks
 from ..training.objectives import OBJECTIVES
-from ..training.ranks import Ranks
 from ..training.recipe import SIZES
 from ..training.recipes import RECIPES
-from .options import add_command, add_data_flags, add_device_flag, data_in, expanded
+from .options import add_command, add_data_flags, add_device_flag, data_from_args, expanded
 
 TRAIN_SETTINGS: dict[str, dict[str, Any]] = {
     "objective": {"choices": list(OBJECTIVES), "help": "default: joint"},
@@ -59,7 +59,7 @@ def train_command(args: argparse.Namespace) -> int:
     out = args.out or Path("runs", "-".join(filter(None, (label, args.objective))))
     settings = {name: getattr(args, name) for name in TRAIN_SETTINGS}
     settings |= {"out": out, "device": args.device, "overwrite": args.overwrite, "compile": args.compile}
-    models = train_twins(data_in(args), **settings) if args.twin else (train(data_in(args), **settings),)
+    models = train_twins(data_from_args(args), **settings) if args.twin else (train(data_from_args(args), **settings),)
     if not Ranks.here().leads:  # under torchrun, only one process reports
         return 0
     for model, folder in zip(models, (out, twin_folder(out)), strict=False):
@@ -77,7 +77,7 @@ def drafter_command(args: argparse.Namespace) -> int:
         raise ValueError(f"{args.prompts} has no prompts; it needs one on each line")
     out = args.out or Path("runs", f"{expanded(args.model).resolve().name}-drafter")
     settings = {name: getattr(args, name) for name in DRAFTER_SETTINGS}
-    data = data_in(args) or prompts
+    data = data_from_args(args) or prompts
     model = train_drafter(args.model, data, out=out, device=args.device, overwrite=args.overwrite, **settings)
     print(f"{model}\nSaved in {out}. Use it with dlm.load({args.model!r}, drafter={str(out)!r})")
     return 0

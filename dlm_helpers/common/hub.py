@@ -15,7 +15,7 @@ FILE_SUFFIX = re.compile(
 )
 
 
-def settle_progress_bars() -> None:
+def import_tqdm_quietly() -> None:
     """Import `tqdm.auto` silently. Hugging Face's libraries import it, and it warns in a notebook with no widgets."""
     with warnings.catch_warnings(action="ignore"):
         import tqdm.auto  # noqa: F401
@@ -23,7 +23,7 @@ def settle_progress_bars() -> None:
 
 def require_extra(package: str = "transformers", who: str = "published models need") -> None:
     """Raise unless `package`, which the `pretrained` extra installs, can be imported. `who` opens the message."""
-    settle_progress_bars()
+    import_tqdm_quietly()
     if find_spec(package) is None:
         raise ModuleNotFoundError(
             f"{who} {package}: install the extra, as in pip install '.[pretrained]'", name=package

@@ -11,7 +11,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and th
 MARKUP = re.compile(f"(?![-+.,'])[{re.escape(string.punctuation)}]")  # punctuation that Markdown may act on
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escape control characters, so that none reaches a terminal."""
     return CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
 
@@ -21,7 +21,7 @@ def markdown_table(rows: Sequence[dict[str, str]]) -> str:
     return tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True)
 
 
-def with_range(interval: Sequence[float], form: str, unit: str = "") -> str:
+def format_interval(interval: Sequence[float], form: str, unit: str = "") -> str:
     """Format (estimate, low, high) as "estimate (low to high)", each by the format spec `form`."""
     middle, low, high = interval
     return f"{middle:{form}}{unit} ({low:{form}} to {high:{form}})"
@@ -32,6 +32,6 @@ def describe_hardware(hardware: dict[str, Any]) -> str:
     return (text + "; decoding in {dtype}" if "dtype" in hardware else text).format(**hardware)
 
 
-def as_text(name: str) -> str:
+def escape_markdown(name: str) -> str:
     """Return `name` on one line, escaped so that Markdown shows it literally."""
-    return MARKUP.sub(r"\\\g<0>", harmless(" ".join(name.split())))
+    return MARKUP.sub(r"\\\g<0>", escape_controls(" ".join(name.split())))

@@ -10,7 +10,7 @@ import numpy as np
 from ..decoding.checks import is_number
 
 
-def make_plain(settings: Any) -> None:
+def convert_numpy_fields(settings: Any) -> None:
     """Turn the NumPy numbers among a frozen dataclass's fields into Python's."""
     for name, value in vars(settings).items():
         if isinstance(value, np.generic):

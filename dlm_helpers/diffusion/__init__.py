@@ -4,11 +4,10 @@ from .batch import Batch, as_network
 from .blocks import block_attention, block_bound, block_loss
 from .exact import ExactModel, Language, MarkovChain, shuffles
 from .joint import joint_attention, joint_loss
-from .objectives import add_masks, ar_loss, ar_nll, certainty_forcing, mdlm_bound, mdlm_loss
+from .objectives import add_masks, ar_loss, ar_nll, certainty_forcing, editing_loss, mdlm_bound, mdlm_loss
 from .processes import NoiseProcess, absorbing_noise, d3pm_bound, mixed_noise, uniform_noise
 from .schedules import cosine, linear
 from .sedd import ScoreModel, ScoreNoise, score_entropy, sedd_bound, sedd_loss
-from .wrong_tokens import editing_loss
 
 __all__ = [
     "Batch",

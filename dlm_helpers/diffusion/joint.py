@@ -6,8 +6,7 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 from .batch import Batch, Network
-from .objectives import TokenLoss, mask_k_of_n, token_losses
-from .wrong_tokens import add_wrong_tokens
+from .objectives import TokenLoss, add_wrong_tokens, mask_k_of_n, token_losses
 
 LEAST_WEIGHT = 0.05  # added to `survival`, so that a position after a certain error is still trained
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from ..common.printing import harmless
+from ..common.printing import escape_controls
 from ..model.generation import Frame
 from .animation import FAINT, FILLS, INK
 
@@ -30,7 +30,7 @@ class Interrupted(KeyboardInterrupt):
 def styled_parts(frame: Frame, old: int) -> list[tuple[str, str]]:
     """Return the frame's old, new and drafted text, each with its key in FILLS."""
     texts = {"old": frame.settled[:old], "new": frame.settled[old:], "drafted": frame.draft}
-    return [(harmless(text), kind) for kind, text in texts.items() if text]
+    return [(escape_controls(text), kind) for kind, text in texts.items() if text]
 
 
 def status_line(frame: Frame) -> str:

@@ -23,12 +23,12 @@ from tqdm import tqdm
 
 from ..common.files import read_json, read_tensors, write_atomically
 from ..common.hub import require_extra
-from ..common.settings import make_plain, require_positive
+from ..common.settings import convert_numpy_fields, require_positive
 from ..decoding.checks import require_count, require_flags
 from ..decoding.loop import feed, open_rows, start_rows
 from ..decoding.ngrams import token_string
 from ..text import Tokenizer, stdlib_corpus
-from ..training.data import generator_for
+from ..training.data import seeded_generator
 from ..training.state import require_same_run
 from ..transformer import Transformer
 from .files import Target
@@ -180,7 +180,7 @@ class DrafterRecipe:
     int8: bool = False  # whether the model answers in int8, which is faster on a CPU
 
     def __post_init__(self) -> None:
-        make_plain(self)
+        convert_numpy_fields(self)
         smallest = {"answers": 0, "code_windows": 0, "seed": 0, "answer_tokens": 2, "shortlist": 2}
         largest = {"block_size": 64, "width": 4096, "layers": 64}
         for name in (each.name for each in fields(self) if each.type is int):
@@ -244,7 +244,7 @@ class DistillationData:
         if tokens is None:
             tokens = [token for ids in self.tokenizer.encode_documents(stdlib_corpus().train) for token in ids]
         size = min(TEXT_TOKENS, self.network.config.context, len(tokens) - 1)
-        windows = random_windows(tokens, size, self.recipe.code_windows, generator_for("code", self.recipe.seed))
+        windows = random_windows(tokens, size, self.recipe.code_windows, seeded_generator("code", self.recipe.seed))
         opening = text_opening(self.tokenizer)
         return [(opening + window)[:size] for window in windows]
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..common.devices import hardware, training_dtype
 from ..common.files import locked, read_json
-from ..training.data import generator_for
+from ..training.data import seeded_generator
 from ..training.loop import Trainer
 from ..training.optimizer import Optimizer
 from ..training.state import (
@@ -220,7 +220,7 @@ class DrafterTrainer(Trainer):
             yield traces, max(1, round(answer_length / self.recipe.block_size))
 
     def batch_losses(self, number: int) -> Iterator[Tensor]:
-        generator = generator_for("drafter", self.recipe.seed, number)
+        generator = seeded_generator("drafter", self.recipe.seed, number)
         batches = list(self.batches(generator))
         total = sum(traces.chances.sum() for traces, _ in batches)
         for traces, blocks in batches:

@@ -20,7 +20,7 @@ from ..model.generation import Generation
 from ..model.loading import Source, load, twin_of
 from ..model.model import Model
 from ..model.runners import MOST_ROWS
-from ..tasks.base import Check, score_of
+from ..tasks.scoring import Check, score_of
 from ..training.checkpoint import total_positions
 from ..training.objectives import BUILT_IN
 from .evaluation import Evaluation, chrf_of, intervals_of, last_request, lenient_scores, trivial_scores

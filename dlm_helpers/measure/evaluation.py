@@ -13,8 +13,9 @@ from ..model.generation import Generation
 from ..model.model import Model
 from ..records.rows import Pair, cell_text
 from ..records.source import as_data
-from ..records.splits import FEWEST_PAIRS, SplitData, as_trained, report_left_out, task_data
-from ..tasks.base import SPLITS, Case, Check, Score, Task, exact_match, score_of
+from ..records.splits import FEWEST_PAIRS, SplitData, read_as_trained, report_left_out, task_data
+from ..tasks.base import SPLITS, Task
+from ..tasks.scoring import Case, Check, CheckFailed, Score, exact_match, score_of
 from ..training.sources import cached_data
 from .held_out import NEW_TOKENS, HeldOut, held_out_bits, pair_row, text_rows
 from .intervals import Interval, mean_interval, wilson_interval
@@ -52,7 +53,7 @@ def lenient_scores(check: Check, cases: Sequence[Case], answers: Sequence[str]) 
     def lenient(case: Case, answer: str) -> Score:
         try:
             return score_of(check, case, answer)
-        except ValueError:
+        except CheckFailed:
             return 0.0
 
     return {
@@ -107,7 +108,7 @@ class Evaluation:
             self.options = {"temperature": self.task.temperature}
             check = check or checker_of(self.task, drawn)
         else:
-            self.divided = as_trained(as_data(data), models[0].recipe.held_out, models[0].training.get("data", {}))
+            self.divided = read_as_trained(as_data(data), models[0].recipe.held_out, models[0].training.get("data", {}))
         self.name = f"the {self.task.name} task" if self.task else self.divided.data.name
         self.test_name = ", ".join(self.divided.data._file_names.get("test", ())) or f"the test split of {self.name}"
         if check and not self.divided.pairs:

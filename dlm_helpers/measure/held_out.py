@@ -15,7 +15,7 @@ from ..model import Model
 from ..records.rows import Pair
 from ..records.splits import SplitData, prompt_key
 from ..tasks.base import SPLITS
-from ..training.data import Rows, batches_of, generator_for, windows
+from ..training.data import Rows, batches_of, seeded_generator, windows
 from ..training.pairs import answer_batch
 from .intervals import Interval, ratio_interval
 
@@ -128,7 +128,7 @@ def held_out_bits(model: Model, rows: Rows, as_diffusion: bool, draws: int) -> I
     """Return the bits for each scored byte, which are exact in the AR mode and otherwise an upper bound."""
     recipe = model.recipe
     tokenizer = model.tokenizer
-    generator = generator_for("held out")
+    generator = seeded_generator("held out")
     method = recipe.method
     nats = recipe.with_settings(method.diffusion_bound if as_diffusion and method.diffusion_bound else method.bound)
     batches = batches_of(rows, tokenizer)

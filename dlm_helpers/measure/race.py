@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..common.devices import synchronize
-from ..common.printing import with_range
+from ..common.printing import format_interval
 from ..model.generation import Generation
 
 Entry = Callable[..., Generation]  # called as entry(prompt, seed=..., **options), like `Model.generate`
@@ -103,13 +103,13 @@ def median_seconds(jobs: Mapping[Key, Callable[[], object]], device: torch.devic
 
 
 MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {  # each one's heading and form
-    "speedup": ("Speed over AR", lambda interval: with_range(interval, ".2f", "x")),
+    "speedup": ("Speed over AR", lambda interval: format_interval(interval, ".2f", "x")),
     "tokens_per_second": ("Tokens/s", "{:,.0f}".format),
     "bytes_per_second": ("Bytes/s", "{:,.0f}".format),
     "tokens_per_pass": ("Tokens/pass", "{:.1f}".format),
     "seconds_to_first_text": ("First text, ms", lambda seconds: f"{1000 * seconds:.1f}"),
-    "accuracy": ("Correct", lambda interval: with_range(interval, ".1%")),
-    "judge_bits_per_byte": ("Judge's bits/byte", lambda interval: with_range(interval, ".2f")),
+    "accuracy": ("Correct", lambda interval: format_interval(interval, ".1%")),
+    "judge_bits_per_byte": ("Judge's bits/byte", lambda interval: format_interval(interval, ".2f")),
     "repeated": ("Repeated", "{0[0]:.0%}".format),
     "unique": ("Unique", "{0[0]:.0%}".format),
     "copied": ("Copied", "{0[0]:.0%}".format),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.files import replacing
-from ..common.printing import as_text, describe_hardware, markdown_table, with_range
+from ..common.printing import describe_hardware, escape_markdown, format_interval, markdown_table
 from .verdict import Measured
 
 COLUMNS = ("decoder", "prompt", "expected", "answer", "score", "chrf", "passes", "seconds")
@@ -21,10 +21,10 @@ def quality_cells(row: Measured) -> dict[str, str]:
     cells = {}
     if "bits_per_byte" in row:
         form = ".3f" if row["bits_per_byte"][0] >= 0.01 else ".1e"
-        cells["Held-out bits/byte"] = ("≤ " if row["bound"] else "") + with_range(row["bits_per_byte"], form)
+        cells["Held-out bits/byte"] = ("≤ " if row["bound"] else "") + format_interval(row["bits_per_byte"], form)
     for measure, heading, form in (("accuracy", "Correct", ".0%"), ("score", "Score", ".3g"), ("chrf", "chrF", ".1f")):
         if measure in row:
-            cells[heading] = with_range(row[measure], form)
+            cells[heading] = format_interval(row[measure], form)
     if row.get("megabytes"):
         cells["Peak MB"] = f"{row['megabytes']:.0f}"
     return cells
@@ -38,27 +38,33 @@ def baseline_cells(baseline: dict[str, float], measures: Sequence[str]) -> dict[
 def speed_cells(row: Measured) -> dict[str, str]:
     cells = {"Median, ms": f"{1000 * row['median_seconds']:.1f}", "95th percentile": f"{1000 * row['p95_seconds']:.1f}"}
     if "speedup" in row:
-        cells["Speed"] = with_range(row["speedup"], ".2f", "x")
+        cells["Speed"] = format_interval(row["speedup"], ".2f", "x")
         cells["Bytes/s"] = f"{row['bytes_per_second']:,.0f}"
         cells["Tokens/pass"] = f"{row['tokens_per_pass']:.1f}"
         cells["Tokens/s, batch 1"] = f"{row['tokens_per_second']:,.0f}"
     cells |= {f"Batch {size}": f"{rate:,.0f}" for size, rate in row["by_batch"].items()}
-    return cells | {"Tuned to": as_text(", ".join(f"{name} {value}" for name, value in row["settings"].items()))}
+    return cells | {
+        "Tuned to": escape_markdown(", ".join(f"{name} {value}" for name, value in row["settings"].items()))
+    }
 
 
 def notes_on(results: dict[str, Any]) -> Iterator[str]:
     how = f"at temperature {results['temperature']:g}" if results["temperature"] else "greedy"
     judged = f", judged by {results['judged_by']}" if results["measures"] else ""
-    yield f"{results['prompts']} test prompts from {as_text(results['test_split'])}, {how}{judged}."
+    yield f"{results['prompts']} test prompts from {escape_markdown(results['test_split'])}, {how}{judged}."
     if results["several_references"]:
         yield f"{results['several_references']} of them have several references."
     yield "Speed is the ratio of bytes a second over all prompts, with its 95% interval."
     yield f"{'Compiled' if results['compiled'] else 'Eager'}, on {describe_hardware(results['hardware'])}."
     if results["left_out"]:
-        yield "Left out: " + "; ".join(f"{as_text(reason)}: {n:,}" for reason, n in results["left_out"].items()) + "."
+        yield (
+            "Left out: "
+            + "; ".join(f"{escape_markdown(reason)}: {n:,}" for reason, n in results["left_out"].items())
+            + "."
+        )
     for label, row in results["rows"].items():
         if row["empty"]:
-            yield f"{row['empty']} answers of {as_text(label)} are empty."
+            yield f"{row['empty']} answers of {escape_markdown(label)} are empty."
     if results["tuning_prompts"]:
         yield f"Decoders were tuned on the same {results['tuning_prompts']} validation prompts."
     if not all(results["trained_on_it"]):
@@ -103,17 +109,18 @@ class Comparison:
     def __str__(self) -> str:
         results = self.results
         rows = results["rows"].items()
-        by_quality = [{"Decoder": as_text(label), **quality_cells(row)} for label, row in rows]
+        by_quality = [{"Decoder": escape_markdown(label), **quality_cells(row)} for label, row in rows]
         by_quality += [
             {"Decoder": f"({name})", **baseline_cells(baseline, results["measures"])}
             for name, baseline in results.get("baselines", {}).items()
         ]
-        by_speed = [{"Decoder": as_text(label), **speed_cells(row)} for label, row in rows]
+        by_speed = [{"Decoder": escape_markdown(label), **speed_cells(row)} for label, row in rows]
         verdict = re.sub(r"[<$*`\[]", r"\\\g<0>", self.verdict)  # it may quote a user's label
         parts = [" ".join(notes_on(results)), markdown_table(by_quality), markdown_table(by_speed)]
         if answers := results.get("answers"):
             shown = [
-                {name.capitalize(): as_text(shorten(text, 160)) for name, text in each.items()} for each in answers
+                {name.capitalize(): escape_markdown(shorten(text, 160)) for name, text in each.items()}
+                for each in answers
             ]
             parts.append(markdown_table(shown))
         return "\n\n".join([*parts, f"**Verdict.** {verdict}"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..common.printing import with_range
+from ..common.printing import format_interval
 from ..training.recipes import CHAT_MODEL
 from .intervals import ratio_interval
 from .lineup import TWIN
@@ -118,7 +118,7 @@ def choice(rows: dict[str, Measured], measures: Sequence[str]) -> tuple[bool, st
     _, low, high = ratio = speed_over(rows[ours], rows[rival])
     opening = "Use diffusion" if low > 1 else "Diffusion is slower" if high < 1 else "Diffusion gains nothing clear"
     return low > 1, (
-        f"{opening}: {stated(ours)} runs at {with_range(ratio, '.2f', 'x')} the speed of the fastest decoder without "
+        f"{opening}: {stated(ours)} runs at {format_interval(ratio, '.2f', 'x')} the speed of the fastest decoder without "
         f"diffusion, {stated(rival)}.{USE_THE_DRAFTER if low > 1 and rows[ours].get('drafter') else ''}"
     )
 

@@ -16,9 +16,9 @@ from ..drafter.prompts import generated_prompts, mixed_prompts
 from ..drafter.training import WarmStart, run_drafter_recipe
 from ..records.cache import token_cache
 from ..records.source import Data, as_data
-from ..records.splits import SplitData, as_trained, task_data
+from ..records.splits import SplitData, read_as_trained, task_data
 from ..tasks.base import Task, task
-from ..training.data import generator_for
+from ..training.data import seeded_generator
 from ..training.state import DRAFTER_RUN, require_own_folder, stored_identity
 from .loading import Source, load, load_parts, target_of
 from .model import Model
@@ -93,7 +93,7 @@ def examples_of_data(data: Any, parts: Parts, recipe: DrafterRecipe, answers: in
     if isinstance(data, Task):
         splits = SplitData(task_data(data, data.sample_size), parts.recipe.held_out)
     else:
-        splits = as_trained(as_data(data), parts.recipe.held_out, parts.training.get("data", {}))
+        splits = read_as_trained(as_data(data), parts.recipe.held_out, parts.training.get("data", {}))
     if splits.pairs and not (parts.longest_answer or parts.tokenizer.chats):
         raise ValueError(f"{splits.data.name} has prompts and answers, and this model only continues text")
     if parts.longest_answer and not splits.pairs:
@@ -101,7 +101,7 @@ def examples_of_data(data: Any, parts: Parts, recipe: DrafterRecipe, answers: in
     cache = token_cache(splits, parts.recipe.vocab_size, parts.tokenizer, progress)
     tokens = cache.tokens("train")
     context = parts.network.config.context
-    generator = generator_for("drafter's examples", recipe.seed)
+    generator = seeded_generator("drafter's examples", recipe.seed)
     if not splits.pairs:
         opening = text_opening(parts.tokenizer)
         size = min(PROMPT_TOKENS, context - recipe.answer_tokens - len(opening), len(tokens) - 1)

@@ -21,7 +21,7 @@ from ..records.splits import SplitData, as_split
 from ..text.tokenizer import as_tokenizer
 from ..training.checkpoint import CONFIG, read_config
 from ..training.defaults import complete_recipe, twin_recipe
-from ..training.ranks import Ranks
+from ..training.loop import Ranks
 from ..training.recipe import Recipe
 from ..training.state import MODEL_RUN, OVERWRITE_ADVICE, RESUME, require_own_folder, require_same_run, stored_identity
 from ..training.trainer import ModelTrainer, loss_of

@@ -14,7 +14,8 @@ from ..diffusion.batch import Batch, Network
 from ..diffusion.objectives import certainty_forcing
 from ..model.loading import Source, load
 from ..model.model import Model
-from ..tasks.base import Check, Example
+from ..tasks.base import Example
+from ..tasks.scoring import Check
 from ..training.policy import Policy, prompts_of
 from ..training.recipe import Recipe
 from .start import Reward, planned_recipe, rehearsal, reward_of, train_further

@@ -12,7 +12,8 @@ from ..decoding.rules import soft_threshold
 from ..diffusion.batch import Batch, Network
 from ..model.loading import Source
 from ..model.model import Model
-from ..tasks.base import Check, Example
+from ..tasks.base import Example
+from ..tasks.scoring import Check
 from ..training.policy import Policy, prompts_of
 from .start import Reward, planned_recipe, rehearsal, reward_of, train_further
 

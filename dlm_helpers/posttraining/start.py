@@ -16,7 +16,8 @@ from ..diffusion.objectives import ar_loss
 from ..model.loading import Source
 from ..model.model import Model
 from ..model.training import train
-from ..tasks.base import Case, Check, Example, exact_match, score_of, task
+from ..tasks.base import Example, task
+from ..tasks.scoring import Case, Check, exact_match, score_of
 from ..training.checkpoint import CONFIG, read_config
 from ..training.defaults import complete_recipe
 from ..training.policy import Policy

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..common.hub import settle_progress_bars
+from ..common.hub import import_tqdm_quietly
 from ..tasks.base import SPLITS
 from ..text.files import NotText, opened_text, plain_suffix
 from .tables import READERS
@@ -70,7 +70,7 @@ def data_files(folder: Path, patterns: Sequence[str], left_out: Counter[str]) ->
 
 def splits_named_in(name: str) -> list[str]:
     """Return the splits that a name or a path mentions, in the words that `datasets` knows, test first."""
-    settle_progress_bars()
+    import_tqdm_quietly()
     from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
 
     words = re.split(f"[{NON_WORDS_CHARS}/]", name.lower())

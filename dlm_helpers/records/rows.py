@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..decoding.checks import is_number
 from ..text.messages import (
+    BadMessage,
     Message,
     content_text,
     normalized_messages,
@@ -216,7 +217,7 @@ def parse_cell(part: str, cell: Any) -> Any:
     if part == "messages":
         cell = list_in(cell, "messages")
     elif part in ("prompt", "answer", "chosen") and isinstance(cell, str) and MESSAGES_AS_JSON.match(cell):
-        with suppress(ValueError):  # then it is text that only begins like them
+        with suppress(json.JSONDecodeError, BadMessage):  # then it is text that only begins like them
             normalized_messages(parsed := json.loads(cell))
             cell = parsed
     return split_tool_results(cell) if part != "tools" and holds_messages(cell) else cell

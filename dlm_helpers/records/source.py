@@ -10,8 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..common.hub import is_hub_name, settle_progress_bars
-from ..common.settings import make_plain
+from ..common.hub import import_tqdm_quietly, is_hub_name
+from ..common.settings import convert_numpy_fields
 from ..tasks.base import SPLITS
 from ..text.files import opened_text, plain_suffix
 from ..text.messages import plain
@@ -89,7 +89,7 @@ class Data:
     _reported: Counter[str] = field(default_factory=Counter, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        make_plain(self)
+        convert_numpy_fields(self)
         if isinstance(self.source, list | tuple) and self.source and isinstance(self.source[0], os.PathLike):
             object.__setattr__(self, "files", [Path(path).expanduser().absolute() for path in self.source])
             object.__setattr__(self, "source", None)
@@ -134,7 +134,7 @@ class Data:
             return None
         if not (path or isinstance(self.source, str)):
             return self.source
-        settle_progress_bars()
+        import_tqdm_quietly()
         import datasets
 
         try:

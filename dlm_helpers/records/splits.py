@@ -12,7 +12,7 @@ from dataclasses import replace
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from ..common.printing import harmless
+from ..common.printing import escape_controls
 from ..common.shipped import cache_folder
 from ..tasks.base import SPLITS, Task, split_of_text
 from .columns import DataMismatch, by_number
@@ -28,7 +28,7 @@ MOST_IN_MEMORY = 2**24  # bytes
 
 def report_left_out(source: str, left_out: Mapping[str, int]) -> None:
     if counts := [f"{reason}: {count:,}" for reason, count in left_out.items() if count]:
-        print(harmless(f"Left out of {source}: {'; '.join(counts)}."), file=sys.stderr)
+        print(escape_controls(f"Left out of {source}: {'; '.join(counts)}."), file=sys.stderr)
 
 
 def texts_of(item: Item) -> list[str]:
@@ -248,7 +248,7 @@ def readings_of(data: Data, record: dict[str, Any]) -> Iterator[Data]:
         yield replace(data, **named)
 
 
-def as_trained(data: Data, held_out: float, record: dict[str, Any]) -> SplitData:
+def read_as_trained(data: Data, held_out: float, record: dict[str, Any]) -> SplitData:
     """Parse `data` as the run with this `record` did, if it is that run's. Its columns need not be named again."""
     other: SplitData | None = None  # data that is not the run's is read by today's rules, in the first way that fits
     errors = []

@@ -1,17 +1,15 @@
-"""The `Task` interface: seeded examples in three splits, the registry of tasks, and the scoring of answers."""
+"""The `Task` interface, which gives seeded examples in three splits, and the registry of tasks."""
 
 import copy
 import hashlib
-import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 from ..common.settings import NotRegistered
-from ..decoding.checks import is_number
 
 SPLITS = ("train", "validation", "test")
 EFFORTS = ("instant", "low", "medium", "high")
@@ -141,38 +139,3 @@ def task(name: str) -> Task:
     if name not in TASKS:
         raise NotRegistered(f"there is no task {name!r}; the tasks are: {', '.join(TASKS)}. dlm.register_task adds one")
     return TASKS[name]()
-
-
-Check = Callable[[Any, str, str], Any]  # the prompt, an expected answer and the model's -> a bool or a number
-Score = bool | float
-
-
-class Case(NamedTuple):
-    """Holds a prompt, and the reference answers that a model's answer is scored against."""
-
-    prompt: Any
-    references: list[str]
-
-
-def exact_match(prompt: Any, expected: str, answer: str) -> bool:
-    return answer.strip() == expected.strip()
-
-
-def as_score(result: Any) -> Score:
-    """Turn a check's result into a score. Anything but a number, such as a regex match, counts by its truth."""
-    result = result.item() if hasattr(result, "item") else result
-    if not is_number(result):
-        return bool(result)
-    if not math.isfinite(result):
-        raise ValueError(f"a score must be finite, not {result}")
-    return float(result)
-
-
-def score_of(check: Check, case: Case, answer: str) -> Score:
-    """Return the best score that `check` gives `answer` against any of the case's references."""
-    try:
-        return max(as_score(check(case.prompt, expected, answer)) for expected in case.references)
-    except Exception as error:  # it is the user's code
-        raise ValueError(
-            f"check(prompt, expected, answer) raised {type(error).__name__}: {error}, on the answer {answer[:80]!r}"
-        ) from error

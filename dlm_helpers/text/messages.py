@@ -139,13 +139,17 @@ def split_tool_results(messages: Iterable[Any]) -> list[Any]:
     return found
 
 
+class BadMessage(ValueError):
+    """A conversation has an item that cannot be read as a message."""
+
+
 def normalized_messages(messages: Iterable[Any]) -> list[Message]:
     found = []
     for index, message in enumerate(messages):
         try:
             found.append(normalized_message(message))
         except ValueError as error:
-            raise ValueError(f"message {index}: {error}") from None
+            raise BadMessage(f"message {index}: {error}") from None
     return found
 
 

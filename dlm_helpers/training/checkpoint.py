@@ -43,7 +43,7 @@ NO_PROMPTS = torch.empty(0, dtype=torch.long)
 PROMPTS = "prompts"  # the name of one of a run's private tensors; the others are its n-grams
 
 
-def blank_network(config: NetworkConfig) -> Transformer | Encoder:
+def empty_network(config: NetworkConfig) -> Transformer | Encoder:
     return Encoder(config) if isinstance(config, EncoderConfig) else Transformer(config, seed=None)
 
 
@@ -76,7 +76,7 @@ class Checkpoint:
                 published = with_mask(published, shifted=self.recipe.full_attention)
             assert isinstance(published.network, Transformer)
             return merge(published.network, self.weights, self.tokenizer.mask_id)
-        network = blank_network(self.config)
+        network = empty_network(self.config)
         network.load_state_dict(self.weights)
         return network.requires_grad_(False)
 
@@ -183,7 +183,7 @@ def shapes_of(network: nn.Module) -> dict[str, tuple[int, ...]]:
 
 def expected_shapes(config: StoredConfig) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
-        network = blank_network(config.network)
+        network = empty_network(config.network)
     if config.recipe.lora and isinstance(network, Transformer):
         return adapter_shapes(network, config.recipe.lora)
     return shapes_of(network)

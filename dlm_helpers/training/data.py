@@ -21,7 +21,7 @@ TOKENS_AT_ONCE = 2048
 Rows = list[tuple[list[int], list[int]]]  # given tokens, then scored tokens
 
 
-def generator_for(*labels: object) -> torch.Generator:
+def seeded_generator(*labels: object) -> torch.Generator:
     """Return a random stream that depends only on `labels`, and is independent of every other."""
     return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(repr(labels).encode()).digest()[:7]))
 
@@ -76,7 +76,7 @@ def windows(tokens: list[int], tokenizer: Tokenizer, context: int) -> Rows:
 @torch.no_grad()
 def total_bits(network: Transformer, recipe: Recipe, batches: Iterable[Batch], draws: int = 1, seed: int = 0) -> float:
     """Return the bits of the scored tokens: exact for a causal model, and otherwise a bound from `draws` draws."""
-    generator = generator_for("score", seed)
+    generator = seeded_generator("score", seed)
     device = network.embedding.device
     bound = recipe.with_settings(recipe.method.bound)
     nats = sum(float(bound(network, batch.to(device), generator, draws=draws).sum()) for batch in batches)

@@ -154,13 +154,15 @@ def complete_recipe(
     if named := sorted(given.keys() & {each.name for each in fields(Data)} - {"config"}):
         raise ValueError(f"{named[0]}= describes your data, so give it to that: dlm.Data(source, {named[0]}=...)")
     if not (data is None or is_recipe(data)):
+        if "file" in given:
+            raise ValueError("give the data as the first argument or as file=, not both")
         data = as_data(data)
     recipe = recipe_from_start(data, given) if "start" in given else recipe_for(data, given)
     if recipe.pretrained and recipe.task and not task(recipe.task).finite:
         raise ValueError("a synthetic task cannot be combined with pretrained")
     if recipe.file is None:
         return recipe, None
-    source = data if isinstance(data, Data) and "file" not in given else Data(Path(recipe.file))
+    source = data if isinstance(data, Data) else Data(Path(recipe.file))
     if source._reader != reader:
         source = replace(source, _reader=reader)
     if not recipe.pretrained or is_recipe(data):

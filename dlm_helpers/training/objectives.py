@@ -14,10 +14,9 @@ from ..decoding.base import Ability
 from ..diffusion.batch import Batch, Network
 from ..diffusion.blocks import block_bound, block_loss
 from ..diffusion.joint import joint_bound, joint_loss
-from ..diffusion.objectives import TokenLoss, ar_loss, ar_nll, mdlm_bound, mdlm_loss, token_losses
+from ..diffusion.objectives import TokenLoss, ar_loss, ar_nll, editing_loss, mdlm_bound, mdlm_loss, token_losses
 from ..diffusion.schedules import Schedule
 from ..diffusion.sedd import sedd_bound, sedd_loss
-from ..diffusion.wrong_tokens import editing_loss
 
 SETTINGS = ("schedule", "noise", "block_size", "blocks", "diffusion_weight", "wrong_tokens", "shifted", "in_order")
 

@@ -14,7 +14,7 @@ from ..records.cache import TokenCache
 from ..records.splits import report_left_out
 from ..tasks.base import SPLITS, Example, task
 from ..text.tokenizer import Tokenizer
-from .data import ROWS_AT_ONCE, TOKENS_AT_ONCE, Rows, generator_for, padded_batch
+from .data import ROWS_AT_ONCE, TOKENS_AT_ONCE, Rows, padded_batch, seeded_generator
 from .grids import grid_batch
 from .recipe import OPENING_TOKENS, Recipe
 
@@ -46,12 +46,12 @@ def slice_of_pool(number: int, size: int) -> slice:
 
 @lru_cache(maxsize=2)
 def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
-    return torch.randperm(count, generator=generator_for("epoch", seed, epoch)).numpy()
+    return torch.randperm(count, generator=seeded_generator("epoch", seed, epoch)).numpy()
 
 
 def draw_share_of_budget(seed: int, number: int) -> float:
     """Draw the share of the longest answer that a batch is padded to. Half of all batches get the whole."""
-    return min(1.0, 2 * float(torch.rand((), generator=generator_for("budget", seed, number))))
+    return min(1.0, 2 * float(torch.rand((), generator=seeded_generator("budget", seed, number))))
 
 
 class TaskData:
@@ -183,7 +183,7 @@ class PairData:
         count = len(self.rows)
         seed = self.recipe.seed
         if not self.recipe.pretrained:
-            return torch.randint(count, (size,), generator=generator_for("pairs", seed, number)).numpy()
+            return torch.randint(count, (size,), generator=seeded_generator("pairs", seed, number)).numpy()
         draws = range(number * size, (number + 1) * size)
         return np.array([epoch_order(count, seed, draw // count)[draw % count] for draw in draws])
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..common.functions import STORED_PREFIX, stored_name
 from ..common.hub import is_hub_name
-from ..common.settings import make_plain, require_positive
+from ..common.settings import convert_numpy_fields, require_positive
 from ..decoding.base import LONGEST_BLOCK, Ability
 from ..decoding.checks import require_count, require_flags, require_share
 from ..diffusion.batch import Loss
@@ -152,7 +152,7 @@ class Recipe:
         return replace(self, **names)
 
     def __post_init__(self) -> None:
-        make_plain(self)
+        convert_numpy_fields(self)
         if isinstance(self.config, dict):  # as JSON has it
             object.__setattr__(self, "config", TransformerConfig(**self.config))
         require_flags(learned_positions=self.learned_positions, shifted=self.shifted, in_order=self.in_order)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 import torch
 
-from ..common.printing import harmless
+from ..common.printing import escape_controls
 from ..diffusion.batch import Batch
 from ..records.cache import TokenCache, token_cache
 from ..records.rows import Pair
@@ -18,7 +18,7 @@ from ..records.splits import SplitData, as_split, task_data
 from ..tasks.base import SPLITS, Example, task
 from ..text.corpus import stdlib_corpus
 from ..text.tokenizer import Tokenizer
-from .data import batches_of, generator_for
+from .data import batches_of, seeded_generator
 from .pairs import PairData, TaskData
 from .recipe import Recipe
 
@@ -71,7 +71,7 @@ class TextData:
             rows = rows * 4
             length = length // 4
         length = max(2, min(length, len(self.tokens)))
-        generator = generator_for("text", self.recipe.seed, number)
+        generator = seeded_generator("text", self.recipe.seed, number)
         starts = torch.randint(len(self.tokens) - length + 2, (rows,), generator=generator).numpy()
         text = torch.from_numpy(self.tokens[starts[:, None] + np.arange(length - 1)].astype(np.int64))
         x0 = torch.nn.functional.pad(text, (1, 0), value=tokenizer.start_id)
@@ -150,7 +150,7 @@ def cached_data(
     }
     pairs = PairData(recipe, cache, description, partial(training_examples, recipe, divided)) if divided.pairs else None
     if show_progress and (text := preview(divided, cache, name, pairs)) not in divided.data._shown:  # as for a twin
-        print(harmless(text), file=sys.stderr)
+        print(escape_controls(text), file=sys.stderr)
         divided.data._shown.add(text)
     data: TrainingData = pairs or TextData(
         recipe, cache.tokenizer, cache.tokens("train"), [cache.tokens("validation")[:-1]], description

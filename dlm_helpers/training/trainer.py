@@ -35,12 +35,11 @@ from .checkpoint import (
     save_checkpoint,
     total_positions,
 )
-from .data import generator_for, in_pieces, is_mostly_padding, total_bits
-from .loop import Trainer
+from .data import in_pieces, is_mostly_padding, seeded_generator, total_bits
+from .loop import Ranks, Trainer
 from .optimizer import Optimizer
 from .pairs import PairData, TaskData
 from .policy import Policy
-from .ranks import Ranks
 from .recipe import OPENING_TOKENS, SIZES, Recipe
 from .sources import training_data
 from .state import MODEL_RUN, Budget, RunState
@@ -228,7 +227,7 @@ class ModelTrainer(Trainer):
         recipe = self.recipe
         loss_function = self.loss_at(self.state.progress.steps)
         batch = self.data.batch(number).to(self.device)
-        noise = generator_for("noise", recipe.seed, number)
+        noise = seeded_generator("noise", recipe.seed, number)
         pieces = [batch]
         if recipe.lora or (isinstance(self.data, PairData) and (recipe.pretrained or is_mostly_padding(batch))):
             pieces = in_pieces(batch, recipe.blocks * recipe.block_size)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dlm_helpers.common.printing import markdown_table, with_range
+from dlm_helpers.common.printing import format_interval, markdown_table
 from dlm_helpers.decoding.base import Settings
 from dlm_helpers.measure.intervals import mean_interval, ratio_interval, wilson_interval
 from dlm_helpers.measure.lineup import NGRAM, TWIN, Contestant, fastest, line_up, ngram_tree, tuned_settings
@@ -116,13 +116,13 @@ def bench_calls(device: str | None, count: int | None = None) -> dict[str, Any]:
 
 def calls_cells(row: Settings) -> dict[str, str]:
     return {
-        "Exact calls": with_range(row["accuracy"], ".1%"),
-        "Points over the twin": with_range([100 * each for each in row["accuracy_over_twin"]], "+.1f"),
+        "Exact calls": format_interval(row["accuracy"], ".1%"),
+        "Points over the twin": format_interval([100 * each for each in row["accuracy_over_twin"]], "+.1f"),
         "Same text as the twin": str(row.get("same_as_twin", "")),
         "Tokens/pass": f"{row['tokens_per_pass'][0]:.1f}",
         "Median, ms": f"{1000 * row['median_seconds']:.0f}",
-        "Speed over the twin": with_range(row["speedup"], ".2f", "x"),
-        "Our default's speed over it": with_range(row["default_over_it"], ".2f", "x"),
+        "Speed over the twin": format_interval(row["speedup"], ".2f", "x"),
+        "Our default's speed over it": format_interval(row["default_over_it"], ".2f", "x"),
     }
 
 
@@ -137,7 +137,7 @@ def describe_calls(report: Settings) -> str:
     if "declined" in report:
         tables.append(
             [
-                {"Requests": title, "Count": str(each["requests"]), "Declined": with_range(each["share"], ".1%")}
+                {"Requests": title, "Count": str(each["requests"]), "Declined": format_interval(each["share"], ".1%")}
                 for title, each in report["declined"].items()
             ]
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from dlm_helpers.common.printing import markdown_table, with_range
+from dlm_helpers.common.printing import format_interval, markdown_table
 from dlm_helpers.decoding.base import Settings
 from dlm_helpers.measure.race import race, speed_table
 from dlm_helpers.model.generation import Generation
@@ -82,7 +82,7 @@ def describe_editing(report: Settings) -> str:
     rows = [
         {
             "Decoder": label,
-            "Speed over AR": with_range(row["speedup"], ".2f", "x"),
+            "Speed over AR": format_interval(row["speedup"], ".2f", "x"),
             "After the prompt's pass": f"{row['later_speedup']:.2f}x",
             "Tokens/pass": f"{row['tokens_per_pass']:.1f}",
             "Same text as AR": str(row["same"]),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dlm_helpers.common.devices import one_thread
-from dlm_helpers.common.printing import markdown_table, with_range
+from dlm_helpers.common.printing import format_interval, markdown_table
 from dlm_helpers.common.processes import call_in_child
 from dlm_helpers.decoding.base import Settings
 from dlm_helpers.measure.intervals import ratio_interval
@@ -117,8 +117,8 @@ def describe_int8(report: Settings) -> str:
         {
             "Model": name,
             "Tokens": f"{found['tokens']:,}",
-            "Top-1 agreement with fp32": with_range(found["top_1"], ".1%"),
-            "KL from fp32, nats": with_range(found["kl"], ".4f"),
+            "Top-1 agreement with fp32": format_interval(found["top_1"], ".1%"),
+            "KL from fp32, nats": format_interval(found["kl"], ".4f"),
             "Second load, s": f"{found['load_seconds']:.1f}",
         }
         for name, found in models.items()

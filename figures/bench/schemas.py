@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dlm_helpers.common.printing import markdown_table, with_range
+from dlm_helpers.common.printing import format_interval, markdown_table
 from dlm_helpers.decoding.base import Settings
 from dlm_helpers.measure.intervals import wilson_interval
 from dlm_helpers.measure.race import race, speed_table
@@ -124,7 +124,7 @@ def bench_schemas(device: str | None, count: int | None = None, folder: Path | N
 
 
 def describe_schemas(report: Settings) -> str:
-    share = with_range(wilson_interval(report["accepted"], report["schemas"]), ".1%")
+    share = format_interval(wilson_interval(report["accepted"], report["schemas"]), ".1%")
     refused = ", ".join(f"`{cause}` {count}" for cause, count in report["refused"].items()) or "none"
     text = (
         f"Of {report['schemas']} schemas, {share} were accepted. Refused, by cause: {refused}. "
@@ -136,7 +136,7 @@ def describe_schemas(report: Settings) -> str:
     rows = [
         {
             "Decoder": label,
-            "Speed over free": with_range(row["speedup"], ".2f", "x"),
+            "Speed over free": format_interval(row["speedup"], ".2f", "x"),
             "Tokens/pass": f"{row['tokens_per_pass']:.2f}",
             "A later pass, ms": f"{1000 * row['pass_seconds']:.1f}",
             "Valid, of those finished": f"{row['valid']} of {row['finished']}" if row["finished"] else "",

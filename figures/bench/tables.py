@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 from typing import Any
 
-from dlm_helpers.common.printing import markdown_table, with_range
+from dlm_helpers.common.printing import format_interval, markdown_table
 from dlm_helpers.measure.race import describe_row
 from dlm_helpers.training.recipes import RECIPES
 
@@ -86,8 +86,11 @@ def describe_scaling(report: dict[str, Any]) -> str:
 
 def drafting_cells(row: dict[str, Any]) -> dict[str, str]:
     """An earlier result file has no rates by kind, and compares its text with that of `transformers`."""
-    found = {"Speed over AR": with_range(row["speedup"], ".2f", "x"), "Tokens/s": f"{row['tokens_per_second']:.1f}"}
-    found["Tokens/pass"] = with_range(row["by_kind"]["all"], ".2f")
+    found = {
+        "Speed over AR": format_interval(row["speedup"], ".2f", "x"),
+        "Tokens/s": f"{row['tokens_per_second']:.1f}",
+    }
+    found["Tokens/pass"] = format_interval(row["by_kind"]["all"], ".2f")
     for kind, each in row["by_kind"].items():
         if kind != "all":
             found[f"On {kind}"] = f"{each[0]:.2f}" + (f", {row['rates'][kind]:.0f}/s" if "rates" in row else "")
@@ -117,14 +120,14 @@ def describe_pretrained(report: dict[str, Any]) -> str:
         parts += [drafters_lead(rows)] if "rates" in rows.get(DRAFTED, ()) else []
     if alone := report.get("alone"):
         by_kind = alone["by_kind"]
-        listed = ", ".join(f"{with_range(each, '.2f')} on {kind}" for kind, each in by_kind.items())
+        listed = ", ".join(f"{format_interval(each, '.2f')} on {kind}" for kind, each in by_kind.items())
         mean = geometric_mean(each[0] for each in by_kind.values())
         parts.append(
             f"The drafter's greedy tokens a pass on {alone['prompts']} prompts of each set: {listed}. "
             f"Their geometric mean is {mean:.2f}."
         )
     if lead := report.get("over_lookup"):
-        listed = ", ".join(f"{with_range(each, '.2f', 'x')} on {kind}" for kind, each in lead["by_kind"].items())
+        listed = ", ".join(f"{format_interval(each, '.2f', 'x')} on {kind}" for kind, each in lead["by_kind"].items())
         parts.append(f"The drafter's greedy speed over lookup's, on {lead['prompts']} prompts: {listed}.")
     if ceiling := report.get("lookup_ceiling"):
         parts.append(f"With drafts of any length, greedy prompt lookup would get {ceiling:.2f} tokens a pass.")

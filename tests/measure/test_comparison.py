@@ -13,7 +13,7 @@ from helpers import TINY
 
 import dlm_helpers as dlm
 from dlm_helpers.cli import main
-from dlm_helpers.common.printing import as_text
+from dlm_helpers.common.printing import escape_markdown
 from dlm_helpers.display import plot_comparison
 from dlm_helpers.measure.held_out import HeldOut
 from dlm_helpers.measure.intervals import wilson_interval
@@ -167,7 +167,7 @@ def test_a_run_cannot_be_saved_among_its_data(tmp_path):
 
 
 def test_a_files_name_stays_text():
-    assert as_text("<b>$x$_1.csv") == r"\<b\>\$x\$\_1.csv"
+    assert escape_markdown("<b>$x$_1.csv") == r"\<b\>\$x\$\_1.csv"
 
 
 def test_every_contestant_is_tuned_on_the_same_validation_prompts_and_then_raced_so(twins, monkeypatch):

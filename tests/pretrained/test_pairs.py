@@ -66,7 +66,7 @@ def test_only_answers_are_scored_and_prompts_go_through_the_template(tiny):
 def test_a_batch_in_pieces_has_the_gradient_of_the_whole(tiny, monkeypatch):
     def gradient():
         trainer = ModelTrainer(recipe, torch.device("cpu"), source)
-        trainer.find_gradient()
+        trainer.compute_gradient()
         return trainer.state.network.layers[0].down.b.grad, len(list(trainer.batch_losses(0)))
 
     pairs = [{"prompt": f"{n}", "answer": " cat" * (1 + n % 30)} for n in range(99)]

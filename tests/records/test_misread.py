@@ -10,7 +10,7 @@ import pandas
 import pytest
 
 from dlm_helpers.records.source import Data
-from dlm_helpers.records.splits import SplitData, as_trained
+from dlm_helpers.records.splits import SplitData, read_as_trained
 
 
 def read(source, **named):
@@ -73,7 +73,7 @@ def test_naming_the_prompt_keeps_the_columns_beside_it():
 def test_a_stored_run_is_compared_on_the_data_as_it_read_it():
     earlier = SplitData(Data(ROWS, prompt="q", _reader=2), 0.1)
     record = {"sha256": earlier.sha256, "columns": {}, "named_columns": {"prompt": "q"}}
-    assert as_trained(Data(ROWS), 0.1, record).pairs == earlier.pairs == 60
+    assert read_as_trained(Data(ROWS), 0.1, record).pairs == earlier.pairs == 60
 
 
 @pytest.mark.parametrize("header", ["problem answer source", "passage question answer"])

@@ -8,7 +8,7 @@ from helpers import TINY
 
 import dlm_helpers as dlm
 from dlm_helpers.records import splits, tables
-from dlm_helpers.records.splits import SplitData, as_trained
+from dlm_helpers.records.splits import SplitData, read_as_trained
 
 QUICK = {"prompts": 5, "batch_sizes": (), "memory": False, "decoders": ["diffusion"], "device": "cpu"}
 
@@ -82,7 +82,7 @@ def test_remembered_columns_cost_no_second_parse_of_the_runs_data_or_of_other_da
     file = write_pairs(tmp_path / "pairs.csv", "q,a")
     named = {"prompt": "q", "answer": "a"}
     record = {"sha256": SplitData(dlm.Data(file, **named), 0.1).sha256, "reader": 3, "named_columns": named}
-    assert as_trained(dlm.Data(write_pairs(file, "q,a", factor)), 0.1, record).pairs == 200
+    assert read_as_trained(dlm.Data(write_pairs(file, "q,a", factor)), 0.1, record).pairs == 200
     assert len(parses) == 2
 
 

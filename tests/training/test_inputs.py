@@ -14,7 +14,7 @@ import dlm_helpers as dlm
 from dlm_helpers.cli import main
 from dlm_helpers.common.shipped import DRAFTERS
 from dlm_helpers.drafter.files import load_drafter
-from dlm_helpers.training.ranks import Ranks
+from dlm_helpers.training.loop import Ranks
 from dlm_helpers.training.trainer import ModelTrainer
 
 
@@ -64,7 +64,7 @@ def test_each_rank_and_step_draws_its_own_noise(book, monkeypatch):
     for step in range(2):
         for ranks in (Ranks(), Ranks(0, 2), Ranks(1, 2)):
             trainer.ranks, trainer.state.progress.steps = ranks, step
-            trainer.find_gradient()
+            trainer.compute_gradient()
     assert draws[:2] == draws[2:4] and draws[4:6] == draws[6:] and len(set(draws)) == 4
 
 

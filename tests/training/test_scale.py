@@ -28,7 +28,7 @@ def test_a_step_averages_batches_that_have_their_own_examples_and_noise(book):
     whole, parts = trainer(2), trainer(1)
     losses = [sum(parts.batch_losses(number)) for number in range(2)]
     (sum(losses) / 2).backward()
-    assert losses[0] != losses[1] and whole.find_gradient().item() == pytest.approx(sum(losses).item() / 2)
+    assert losses[0] != losses[1] and whole.compute_gradient().item() == pytest.approx(sum(losses).item() / 2)
     torch.testing.assert_close(
         *([weight.grad for weight in each.state.network.parameters()] for each in (whole, parts))
     )
