@@ -4,7 +4,6 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ import torch
 
 from ..common.devices import synchronize
 from ..common.printing import format_interval
+from ..decoding.checks import is_number
 from ..model.generation import Generation
 
 Entry = Callable[..., Generation]  # called as entry(prompt, seed=..., **options), like `Model.generate`
@@ -114,6 +114,7 @@ MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {  # each one's heading 
     "unique": ("Unique", "{0[0]:.0%}".format),
     "copied": ("Copied", "{0[0]:.0%}".format),
 }
+SINGLE_NUMBERS = {"tokens_per_second", "bytes_per_second", "tokens_per_pass", "seconds_to_first_text"}
 
 
 def describe_row(row: Mapping[str, Any], others: bool = False) -> dict[str, str]:
@@ -121,7 +122,9 @@ def describe_row(row: Mapping[str, Any], others: bool = False) -> dict[str, str]
     cells = {}
     rest = dict(row)
     for key, (heading, form) in MEASURES.items():
-        with suppress(KeyError, TypeError, ValueError, IndexError):  # absent, or not of the usual kind
-            cells[heading] = form(row[key]) if not isinstance(row[key], str) else row[key]
+        value = row.get(key)
+        is_interval = isinstance(value, list | tuple) and len(value) == 3 and all(map(is_number, value))
+        if isinstance(value, str) or (is_number(value) if key in SINGLE_NUMBERS else is_interval):
+            cells[heading] = value if isinstance(value, str) else form(value)
             del rest[key]
     return cells | rest if others else cells

@@ -116,9 +116,10 @@ def choice(rows: dict[str, Measured], measures: Sequence[str]) -> tuple[bool, st
     if ours is None:
         return False, f"Use {stated(rival)}: no diffusion decoder is shown to be as good."
     _, low, high = ratio = speed_over(rows[ours], rows[rival])
+    speed = format_interval(ratio, ".2f", "x")
     opening = "Use diffusion" if low > 1 else "Diffusion is slower" if high < 1 else "Diffusion gains nothing clear"
     return low > 1, (
-        f"{opening}: {stated(ours)} runs at {format_interval(ratio, '.2f', 'x')} the speed of the fastest decoder without "
+        f"{opening}: {stated(ours)} runs at {speed} the speed of the fastest decoder without "
         f"diffusion, {stated(rival)}.{USE_THE_DRAFTER if low > 1 and rows[ours].get('drafter') else ''}"
     )
 

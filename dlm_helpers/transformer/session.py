@@ -105,7 +105,7 @@ class SoloSession:
         self.encodings = encoding_table(config, slots, network.embedding.device)
         buffers = network.embedding.new_empty(config.layers, 2, 1, config.kv_heads, slots, config.head_width)
         self.caches = [LayerCache(keys, values) for keys, values in buffers]
-        self.biases = network.embedding.new_tensor([0, -torch.inf]).unbind()  # of a key that is seen, or hidden
+        self.seen, self.hidden = network.embedding.new_tensor([0, -torch.inf])  # what attention adds to a key's score
 
     @without_gradients
     def __call__(
@@ -117,7 +117,7 @@ class SoloSession:
         attention: Attention = "full"
         if length > max(noisy, 1):
             sees = visibility(start, length, noisy, self.block_size, parents[0] if parents else ()).to(weight.device)
-            attention = torch.where(sees, *self.biases)
+            attention = torch.where(sees, self.seen, self.hidden)
         for layer in self.caches:
             layer.slots = start
         encoding = self.encodings
