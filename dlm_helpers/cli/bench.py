@@ -18,13 +18,14 @@ from ..records.source import Data
 from ..records.splits import SplitData
 from .options import add_command, add_data_flags, add_device_flag, data_in, expanded
 
-OF_A_COMPARISON = ("twin", "drafter", "check", "decoders", "compile", "dtype")
+COMPARISON_FLAGS = ("twin", "drafter", "check", "decoders", "compile", "dtype")
 
 
 def compare_command(args: argparse.Namespace) -> int:
+    """Compare a user's model with its twin, and save the result and every answer."""
     if not (args.model and args.data) or args.parts or args.train_on:
         raise ValueError("for a model of yours, give both --model and --data, and no PART or --train-on")
-    options = {name: getattr(args, name) for name in (*OF_A_COMPARISON, "prompts", "device")}
+    options = {name: getattr(args, name) for name in (*COMPARISON_FLAGS, "prompts", "device")}
     machine = hardware(resolve_device(args.device))
     out = result_path(args.out or new_run_folder("bench"), machine)
     results = open_results(out, machine)
@@ -45,7 +46,8 @@ def compare_command(args: argparse.Namespace) -> int:
 
 
 def bench_command(args: argparse.Namespace) -> int:
-    if args.model or data_in(args) or any(getattr(args, name) for name in OF_A_COMPARISON):
+    """Measure the parts that were asked for, and add each to the result file as soon as it is done."""
+    if args.model or data_in(args) or any(getattr(args, name) for name in COMPARISON_FLAGS):
         return compare_command(args)
     offered = [name for name in PARTS if name != "training"]
     if unknown := [part for part in args.parts if part not in offered]:
@@ -65,7 +67,7 @@ def bench_command(args: argparse.Namespace) -> int:
     write_results(out, results := open_results(out, machine))  # an unwritable place should fail now too
     print(describe_hardware(machine), flush=True)
     modes = ("eager",) if args.eager else ("eager", "compiled")
-    options = {"modes": modes, "count": args.prompts, "file": args.train_on, "folder": args.schemas}
+    options = {"modes": modes, "count": args.prompts, "file": args.train_on, "schemas": args.schemas}
     for name in names:
         results["parts"][name] = PARTS[name].run(args.device, **options)
         write_results(out, results)

@@ -1,1 +1,1 @@
-"""What `dlm bench` measures: this project's own tables, and the outside peers. Each part returns plain JSON."""
+"""The parts of `dlm bench`. Each has a function that measures and returns plain JSON, and one that describes it."""

@@ -1,151 +1,262 @@
-"""A published chat model with its drafter, against prompt lookup, `transformers` and llama.cpp."""
+"""The races of published chat models: a drafter on public prompts, and lookup on edits of long functions."""
 
-import statistics
-import tempfile
-from collections.abc import Sequence
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import zip_longest
-from pathlib import Path
-from typing import Any
+from statistics import fmean, geometric_mean
+from typing import Any, NamedTuple
 
+from dlm_helpers.common.printing import with_range
 from dlm_helpers.decoding.base import Settings
-from dlm_helpers.drafter.prompts import held_out_requests
-from dlm_helpers.measure.intervals import Interval, ratio_interval
-from dlm_helpers.measure.lineup import OWN_AR, Contestant, line_up
+from dlm_helpers.drafter.prompts import held_out_requests, to_complete
+from dlm_helpers.measure.lineup import Contestant
 from dlm_helpers.measure.quality import continuations, repeated_share
-from dlm_helpers.measure.race import Entry, race, speed_table, tokens_per_second
+from dlm_helpers.measure.race import race, tokens_per_second
 from dlm_helpers.model import Model
 from dlm_helpers.model.generation import Generation
 from dlm_helpers.model.loading import load
 from dlm_helpers.text import stdlib_corpus
 from dlm_helpers.training.recipes import CHAT_MODEL
 
-from .contest import LLAMA_CPP, TRANSFORMERS
-from .llama_cpp import llama_cpp_entries
-from .peers import transformers_entry
-from .public_prompts import public_prompts, to_complete
+from .contest import (
+    Answers,
+    count_same,
+    describe_peers,
+    outside_peers,
+    paired_speedup,
+    race_rows,
+    seconds_after_first_pass,
+    tokens_per_pass,
+)
+from .peers import TRANSFORMERS
+from .public_prompts import public_prompts
+from .tables import Column, cells, paragraphs, sentences, table
 
 PLAIN = "cached AR"
 LOOKUP = "AR + prompt lookup"
 DRAFTED = "speculative, with the drafter"
-NEW_TOKENS = 128
-PROMPTS = 24
+DECODERS = {PLAIN: "autoregressive", LOOKUP: "lookup", DRAFTED: "tree"}
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+NEW_TOKENS = 128
+TUNING_TOKENS = 48
+PROMPTS = 24  # of each public set
 LARGE_PROMPTS = 3
-TUNING: Settings = {"max_new_tokens": 48}
-SOURCE_PROMPTS = 8
+EDITS = 5
+EDITED_LINES = range(55, 66)
+NEW_NAME = "renamed"
+SPEEDUP = Column("Speed over AR", "speedup", ".2f", "x")
 
 
 def asked(request: str) -> list[dict[str, str]]:
+    """Return a request as a conversation of one message."""
     return [{"role": "user", "content": request}]
 
 
-def held_out_prompts(model: Model) -> list[tuple[str, Any]]:
-    """(kind, prompt), with the kinds taking turns. A request is a list of messages, and source code is a string."""
-    prompts: dict[str, list[Any]] = {kind: list(map(asked, each)) for kind, each in held_out_requests().items()}
-    prompts["source"] = [text for text, _ in continuations(stdlib_corpus().test, model.tokenizer, SOURCE_PROMPTS)]
-    turns = zip_longest(*prompts.values())
-    return [(kind, prompt) for turn in turns for kind, prompt in zip(prompts, turn, strict=True) if prompt]
-
-
-def our_entries(model: Model) -> dict[str, Entry]:
-    """A string is text to continue, even for a chat model."""
-
-    def answer(entry: Contestant, prompt: Any, **options: Any) -> Any:
-        return entry(prompt, chat=not isinstance(prompt, str), **options)
-
-    entries = line_up(model, decoders={LOOKUP: model.decoder("ngram", draft_length=7), DRAFTED: "speculative"})
-    return {PLAIN if label == OWN_AR else label: partial(answer, entry) for label, entry in entries.items()}
-
-
-def tokens_per_pass(outputs: Sequence[Generation]) -> Interval:
-    return ratio_interval([len(out.tokens) for out in outputs], [out.passes for out in outputs])
-
-
-def by_kind(outputs: Sequence[Generation], kinds: Sequence[str]) -> dict[str, list[Generation]]:
-    return {kind: [out for out, its in zip(outputs, kinds, strict=True) if its == kind] for kind in kinds}
-
-
-def summary(results: dict[str, list[Generation]], kinds: Sequence[str]) -> dict[str, Any]:
-    rows = speed_table(results, PLAIN)
-    for label, outputs in results.items():
-        groups = by_kind(outputs, kinds)
-        rows[label]["by_kind"] = {kind: tokens_per_pass(group) for kind, group in ({"all": outputs} | groups).items()}
-        rows[label]["rates"] = {kind: tokens_per_second(group) for kind, group in groups.items()}
-    return {"rows": rows, "repeated": statistics.fmean(repeated_share(out.tokens) for out in results[PLAIN])}
-
-
 def tuning_prompts(model: Model) -> list[Any]:
-    """One like each public set's, but of our own."""
+    """Return three prompts of our own, one like each public set's."""
     requests = held_out_requests()
     ((source, _),) = continuations(stdlib_corpus().test, model.tokenizer, 1)
     return [asked(text) for text in (requests["chat"][0], to_complete(source), requests["code"][0])]
 
 
 def public_requests(count: int) -> tuple[list[str], list[Any]]:
-    """Each prompt's set, and the prompts, with the sets taking turns."""
+    """Return each prompt's set, and the prompts: `count` of each set, with the sets taking turns."""
     sets = public_prompts(count)
     kinds = [kind for _ in range(min(map(len, sets.values()))) for kind in sets]
     return kinds, [asked(text) for turn in zip(*sets.values(), strict=False) for text in turn]
 
 
-def public_race(model: Model, count: int, peers: dict[str, Entry]) -> dict[str, Any]:
-    """Sampled too, since greedy text that loops is easy to draft. `count` is the prompts of each set.
+def by_kind(answers: Answers, kinds: Sequence[str]) -> dict[str, Answers]:
+    """Group the answers by the set that each prompt came from."""
+    return {kind: [out for out, its in zip(answers, kinds, strict=True) if its == kind] for kind in kinds}
 
-    The `peers` are slow, and race only when greedy.
+
+def summary(results: Mapping[str, Answers], kinds: Sequence[str], greedy: bool) -> Settings:
+    """Return a race's rows, with each set measured apart, and the share of repeats in the baseline's text."""
+
+    def measure(answers: Answers, plain: Answers) -> Settings:
+        groups = by_kind(answers, kinds)
+        found: Settings = {
+            "by_kind": {kind: tokens_per_pass(group) for kind, group in ({"all": answers} | groups).items()},
+            "rates": {kind: tokens_per_second(group) for kind, group in groups.items()},
+        }
+        return found | ({"same_as_ar": count_same(answers, plain)} if greedy else {})
+
+    return {
+        "rows": race_rows(results, measure),
+        "repeated": fmean(repeated_share(out.tokens) for out in results[PLAIN]),
+    }
+
+
+def lead_over_lookup(results: Mapping[str, Answers], kinds: Sequence[str]) -> Settings:
+    """Return the drafter's speed over lookup's, on each set and on all. Both write the same text, so times compare."""
+    drafted, lookup = ({"all": results[label]} | by_kind(results[label], kinds) for label in (DRAFTED, LOOKUP))
+    return {"prompts": len(kinds), "by_kind": {kind: paired_speedup(drafted[kind], lookup[kind]) for kind in drafted}}
+
+
+def public_race(model: Model, count: int, peer_names: Sequence[str]) -> Settings:
+    """Race on `count` prompts of each set, greedily and then sampling, since greedy text that loops is easy to draft.
+
+    `transformers` is slow, so it races only greedily.
     """
     kinds, prompts = public_requests(count)
-    ours = line_up(model, decoders={LOOKUP: "lookup", DRAFTED: "tree"})
-    entries: dict[str, Entry] = {PLAIN if label == OWN_AR else label: entry for label, entry in ours.items()}
-    entries |= peers
-    report: Settings = {"model": model.recipe.pretrained, "dtype": "int8"}
-    report |= {"prompts": len(prompts), "max_new_tokens": NEW_TOKENS}
-
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        try:
-            quantized, report["llama_cpp"] = llama_cpp_entries(model, Path(folder), tuning_prompts(model), TUNING)
-            entries |= quantized
-        except ImportError as error:
-            report["absent"] = f"{LLAMA_CPP}: {error.name} is not installed; pip install '.[peers]' builds it"
-        race(entries, tuning_prompts(model)[:1], warm_up=0, max_new_tokens=8)
-        for name, temperature in (("greedy", 0.0), ("sampled", 0.7)):
-            racing = {label: entry for label, entry in entries.items() if not (temperature and label in peers)}
-            results = race(racing, prompts, warm_up=0, max_new_tokens=NEW_TOKENS, temperature=temperature)
-            report[name] = summary(results, kinds)
-            if not temperature:
-                report["over_lookup"] = {"prompts": len(prompts), "by_kind": lead_over_lookup(results, kinds)}
-            for label, outputs in results.items() if not temperature else ():
-                pairs = zip(outputs, results[PLAIN], strict=True)
-                report[name]["rows"][label]["same_as_ar"] = sum(out.tokens == plain.tokens for out, plain in pairs)
-    return report
+    tuning = tuning_prompts(model)
+    ours = {label: Contestant.of(model, decoder) for label, decoder in DECODERS.items()}
+    with outside_peers(peer_names, model, tuning, {"max_new_tokens": TUNING_TOKENS}) as (peers, record):
+        entries = {**ours, **peers}
+        race(entries, tuning[:1], warm_up=0, max_new_tokens=8)  # to warm up
+        greedy = race(entries, prompts, warm_up=0, max_new_tokens=NEW_TOKENS, temperature=0.0)
+        entries.pop(TRANSFORMERS, None)
+        sampled = race(entries, prompts, warm_up=0, max_new_tokens=NEW_TOKENS, temperature=0.7)
+    return {
+        "model": model.recipe.pretrained,
+        "dtype": "int8",
+        "prompts": len(prompts),
+        "max_new_tokens": NEW_TOKENS,
+        **record,
+        "greedy": summary(greedy, kinds, greedy=True),
+        "sampled": summary(sampled, kinds, greedy=False),
+        "over_lookup": lead_over_lookup(greedy, kinds),
+    }
 
 
-def bench_pretrained(device: str | None, count: int | None = None) -> dict[str, Any]:
-    peers = {TRANSFORMERS: transformers_entry(load(CHAT_MODEL, "cpu", dtype="float32"))}
-    return public_race(load(CHAT_MODEL, device, dtype="int8"), count or PROMPTS, peers)
+def bench_pretrained(device: str | None, count: int = PROMPTS) -> Settings:
+    return public_race(load(CHAT_MODEL, device, dtype="int8"), count, ["transformers", "llama_cpp"])
 
 
-def lead_over_lookup(results: dict[str, list[Generation]], kinds: Sequence[str]) -> dict[str, Interval]:
-    """Return the drafter's speed over lookup's, on each set and on all. Both write the same text, so times compare."""
-    groups = [{"all": results[label]} | by_kind(results[label], kinds) for label in (LOOKUP, DRAFTED)]
-    return {kind: ratio_interval(*([out.seconds for out in each[kind]] for each in groups)) for kind in groups[0]}
+def bench_pretrained_large(device: str | None, count: int = LARGE_PROMPTS) -> Settings:
+    """Race the large model on `count` prompts of each set, and only its drafter and lookup on the usual number.
 
-
-def bench_pretrained_large(device: str | None, count: int | None = None) -> dict[str, Any]:
-    """A whole race takes hours on two cores. So unless `count` says so, only the drafter and lookup get every prompt.
-
-    `transformers` is left out: in fp32 it needs 7 GB more, and is far slower than any other.
+    A whole race takes hours on two cores. `transformers` is left out: in fp32 it needs 7 GB more, and is far slower
+    than any other entry.
     """
     model = load(LARGE_MODEL, device, dtype="int8")
-    report = public_race(model, count or LARGE_PROMPTS, {})
-    if (count or LARGE_PROMPTS) < PROMPTS:
+    report = public_race(model, count, ["llama_cpp"])
+    if count < PROMPTS:
         kinds, prompts = public_requests(PROMPTS)
-        entries = {LOOKUP: Contestant.of(model, "lookup"), DRAFTED: Contestant.of(model, "tree")}
+        entries = {label: Contestant.of(model, DECODERS[label]) for label in (LOOKUP, DRAFTED)}
         results = race(entries, prompts, warm_up=0, max_new_tokens=NEW_TOKENS)
-        groups = by_kind(results[DRAFTED], kinds)
-        report["alone"] = {
-            "prompts": PROMPTS,
-            "by_kind": {kind: tokens_per_pass(each) for kind, each in groups.items()},
-        }
-        report["over_lookup"] = {"prompts": len(prompts), "by_kind": lead_over_lookup(results, kinds)}
+        per_pass = {kind: tokens_per_pass(group) for kind, group in by_kind(results[DRAFTED], kinds).items()}
+        report["alone"] = {"prompts": PROMPTS, "by_kind": per_pass}
+        report["over_lookup"] = lead_over_lookup(results, kinds)
     return report
+
+
+def drafting_cells(row: Settings) -> dict[str, str]:
+    return {
+        **cells(row, SPEEDUP, Column("Tokens/s", "tokens_per_second", ".1f")),
+        "Tokens/pass": with_range(row["by_kind"]["all"], ".2f"),
+        **{f"On {kind}": f"{row['by_kind'][kind][0]:.2f}, {rate:.0f}/s" for kind, rate in row["rates"].items()},
+        **cells(row, Column("Same text as AR", "same_as_ar")),
+    }
+
+
+def describe_summary(title: str, found: Settings) -> str:
+    rows = found["rows"]
+    leads = [
+        f"{geometric_mean(rows[DRAFTED]['rates'][kind] / rate for kind, rate in row['rates'].items()):.2f}x {label}"
+        for label, row in rows.items()
+        if label != DRAFTED
+    ]
+    return paragraphs(
+        f"{title}, where {found['repeated']:.0%} of an answer's 4-grams are repeats:",
+        table("Decoder", {label: drafting_cells(row) for label, row in rows.items()}),
+        f"The drafter's speed, as a geometric mean over the sets: {'; '.join(leads)}.",
+    )
+
+
+def describe_pretrained(report: Settings) -> str:
+    title = "`{model}` in {dtype}: {prompts} held-out prompts, up to {max_new_tokens} tokens.".format(**report)
+    texts = [
+        sentences(title, describe_peers(report)),
+        describe_summary("Greedy", report["greedy"]),
+        describe_summary("At temperature 0.7", report["sampled"]),
+    ]
+    if alone := report.get("alone"):
+        listed = ", ".join(f"{with_range(each, '.2f')} on {kind}" for kind, each in alone["by_kind"].items())
+        mean = geometric_mean(each[0] for each in alone["by_kind"].values())
+        texts.append(
+            f"The drafter's greedy tokens a pass on {alone['prompts']} prompts of each set: {listed}. "
+            f"Their geometric mean is {mean:.2f}."
+        )
+    if lead := report.get("over_lookup"):
+        listed = ", ".join(f"{with_range(each, '.2f', 'x')} on {kind}" for kind, each in lead["by_kind"].items())
+        texts.append(f"The drafter's greedy speed over lookup's, on {lead['prompts']} prompts: {listed}.")
+    return paragraphs(*texts)
+
+
+class Edit(NamedTuple):
+    """Holds a function's source, and the variable to rename in it."""
+
+    source: str
+    name: str
+
+    @property
+    def prompt(self) -> str:
+        code = f"```python\n{self.source}\n```"
+        return f"{code}\nRewrite the whole function with the variable `{self.name}` renamed to `{NEW_NAME}`."
+
+
+def edits(files: Sequence[str]) -> Iterator[Edit]:
+    """Yield the top-level functions of about 60 lines, each with the variable that it assigns and uses most."""
+    for text in files:
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef) and (node.end_lineno or 0) - node.lineno + 1 in EDITED_LINES:
+                names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+                own = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+                for name, _ in Counter(each.id for each in names if each.id in own).most_common(1):
+                    yield Edit(ast.get_source_segment(text, node) or "", name)
+
+
+def rate_after_first_pass(answers: Answers) -> float:
+    """Return the tokens a second, once the prompt has been read."""
+    return sum(len(out.tokens) - out.drafts[0].settled for out in answers) / seconds_after_first_pass(answers)
+
+
+def bench_editing(device: str | None, count: int = EDITS) -> Settings:
+    """Race to rename a variable in the standard library's functions, with and without the old one as `prediction`."""
+    model = load(LARGE_MODEL, device, dtype="int8")
+    chosen = list(edits(stdlib_corpus().test))[:count]
+
+    def answer(edit: Edit, decoder: str, predicted: bool = False, **options: Any) -> Generation:
+        budget = len(model.tokenizer.encode(edit.source)) + 40
+        return model.generate(edit.prompt, budget, decoder=decoder, prediction=edit.source if predicted else None)
+
+    def measure(answers: Answers, plain: Answers) -> Settings:
+        later_speedup = rate_after_first_pass(answers) / rate_after_first_pass(plain)
+        return {"same": count_same(answers, plain), "later_speedup": later_speedup}
+
+    entries = {
+        PLAIN: partial(answer, decoder="autoregressive"),
+        "lookup": partial(answer, decoder="lookup"),
+        "lookup, with the prediction": partial(answer, decoder="lookup", predicted=True),
+    }
+    model.generate("Hello", 4, decoder="lookup")  # to warm up
+    results = race(entries, chosen, warm_up=0)
+    wanted = [re.sub(rf"\b{edit.name}\b", NEW_NAME, edit.source) for edit in chosen]
+    return {
+        "model": LARGE_MODEL,
+        "functions": len(chosen),
+        "tokens": sum(len(out.tokens) for out in results[PLAIN]),
+        "rows": race_rows(results, measure),
+        "renamed": sum(NEW_NAME in out.text for out in results[PLAIN]),
+        "exact": sum(text in out.text for text, out in zip(wanted, results[PLAIN], strict=True)),
+    }
+
+
+def describe_editing(report: Settings) -> str:
+    title = (
+        "`{model}` in int8: {functions} functions, and {tokens:,} tokens of answers. "
+        "The new name is in {renamed} answers, and {exact} are the exact rename."
+    )
+    speeds = table(
+        "Decoder",
+        report["rows"],
+        SPEEDUP,
+        Column("After the prompt's pass", "later_speedup", ".2f", "x"),
+        Column("Tokens/pass", "tokens_per_pass", ".1f"),
+        Column("Same text as AR", "same"),
+    )
+    return paragraphs(title.format(**report), speeds)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from dlm_helpers.common.devices import one_thread
-from dlm_helpers.common.printing import markdown_table, with_range
 from dlm_helpers.common.processes import call_in_child
 from dlm_helpers.decoding.base import Settings
 from dlm_helpers.measure.intervals import ratio_interval
@@ -18,14 +17,16 @@ from dlm_helpers.measure.race import median_seconds
 from dlm_helpers.model import Model
 from dlm_helpers.model.loading import load
 
-from .contest import LLAMA_CPP
-from .llama_cpp import describe_build, llama_cpp_build, open_llama, quantized_files
+from .contest import PEERS
+from .llama_cpp import LLAMA_CPP, describe_build, llama_cpp_build, open_llama, quantized_files
 from .public_prompts import mt_bench
+from .tables import Column, paragraphs, table
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 WIDTHS = (1, 4, 8, 16, 32)
 CACHED = 48
 NEW_TOKENS = 64
+PROMPTS = 40
 TURNS = 15
 
 Pass = Callable[[int], object]  # runs so many tokens, after CACHED others
@@ -33,7 +34,7 @@ Pass = Callable[[int], object]  # runs so many tokens, after CACHED others
 
 @torch.no_grad()
 def agreement(model: Model, prompts: list[str]) -> Settings:
-    """With the same weights in fp32, at each token of the model's greedy answers."""
+    """Compare the int8 logits with those of the same weights in fp32, at each token of the model's greedy answers."""
     agreed = []
     nats = []
     counts = []
@@ -72,29 +73,30 @@ def llama_cpp_pass(path: Path, flash_attention: bool) -> Pass:
 
 
 def pass_seconds(passes: dict[str, Pass]) -> dict[str, list[float]]:
-    """Medians by width."""
+    """Return each engine's median seconds for a pass of each width."""
     jobs = {(label, width): partial(run, width) for label, run in passes.items() for width in WIDTHS}
     seconds = median_seconds(jobs, torch.device("cpu"), TURNS)
     return {label: [seconds[label, width] for width in WIDTHS] for label in passes}
 
 
 def load_seconds(name: str) -> float:
-    """For a new process, with the files on disk. It leaves out `import dlm_helpers`, and counts all later imports."""
+    """Time `load` in a new process, with the files on disk. It counts every import after `import dlm_helpers`."""
     began = time.perf_counter()
     load(name, dtype="int8")
     return time.perf_counter() - began
 
 
-def bench_int8(device: str | None, count: int | None = None) -> dict[str, Any]:
+def bench_int8(device: str | None, count: int = PROMPTS) -> dict[str, Any]:
+    """Measure each model's agreement with fp32, the cost of its passes, and the time to load it."""
     from dlm_helpers.transformer.fast.int8.operators import signed_weights_saturate
 
-    prompts = mt_bench(count or 40)
+    prompts = mt_bench(count)
     report: Settings = {"prompts": len(prompts), "widths": WIDTHS, "cached": CACHED, "models": {}}
     report["lacks_vnni"] = signed_weights_saturate()
     try:
         report["llama_cpp"] = llama_cpp_build()
     except ImportError as error:
-        report["absent"] = f"{LLAMA_CPP}: {error.name} is not installed; pip install '.[peers]' builds it"
+        report["absent"] = PEERS["llama_cpp"].missing(error)
     for name in MODELS:
         model = load(name, device, dtype="int8")
         passes = {"ours, int8": our_pass(model)}
@@ -113,29 +115,26 @@ def bench_int8(device: str | None, count: int | None = None) -> dict[str, Any]:
 
 def describe_int8(report: Settings) -> str:
     models = {name.partition("/")[2]: found for name, found in report["models"].items()}
-    quality = [
-        {
-            "Model": name,
-            "Tokens": f"{found['tokens']:,}",
-            "Top-1 agreement with fp32": with_range(found["top_1"], ".1%"),
-            "KL from fp32, nats": with_range(found["kl"], ".4f"),
-            "Second load, s": f"{found['load_seconds']:.1f}",
+    quality = table(
+        "Model",
+        models,
+        Column("Tokens", "tokens", ","),
+        Column("Top-1 agreement with fp32", "top_1", ".1%"),
+        Column("KL from fp32, nats", "kl", ".4f"),
+        Column("Second load, s", "load_seconds", ".1f"),
+    )
+    costs = {
+        f"{name}, {label}": {
+            str(width): f"{1000 * each:.1f}" for width, each in zip(report["widths"], seconds, strict=True)
         }
         for name, found in models.items()
-    ]
-    costs = [
-        {"Milliseconds, for tokens:": f"{name}, {label}"}
-        | {str(width): f"{1000 * each:.1f}" for width, each in zip(report["widths"], seconds, strict=True)}
-        for name, found in models.items()
         for label, seconds in found["seconds"].items()
-    ]
+    }
     peer = describe_build(report["llama_cpp"]) if "llama_cpp" in report else f"Left out: {report['absent']}"
     units = " This processor has no VNNI, so our products take their slower path." if report["lacks_vnni"] else ""
-    return "\n\n".join(
-        [
-            f"On greedy answers to {report['prompts']} of MT-Bench's questions:",
-            markdown_table(quality),
-            f"One pass after {report['cached']} cached tokens, with the logits of all its tokens. {peer}.{units}",
-            markdown_table(costs),
-        ]
+    return paragraphs(
+        f"On greedy answers to {report['prompts']} of MT-Bench's questions:",
+        quality,
+        f"One pass after {report['cached']} cached tokens, with the logits of all its tokens. {peer}.{units}",
+        table("Milliseconds, for tokens:", costs),
     )

@@ -20,13 +20,12 @@ from dlm_helpers.model.generation import Generation
 from dlm_helpers.pretrained.export import published_weights
 from dlm_helpers.transformer import llama_config
 
-from .contest import LLAMA_CPP
-from .peers import timed_answer
+from .peers import CONTEXT, timed_answer
 
+LLAMA_CPP = "llama.cpp"
 QUANTIZATIONS = ("Q8_0", "Q4_0")
 LOOKUP_LENGTHS = (1, 2, 3, 4, 7, 10)  # its Q4_0 kernel takes rows in fours, which suits 3 and 7
 NGRAM_SIZES = (1, 2, 3, 5)
-CONTEXT = 1024
 INSTRUCTION_SETS = {  # Linux's name for each that speeds llama.cpp, and llama.cpp's own
     "avx": "AVX",
     "avx2": "AVX2",
@@ -42,6 +41,7 @@ INSTRUCTION_SETS = {  # Linux's name for each that speeds llama.cpp, and llama.c
 
 
 def require_native(reported: list[str], flags: set[str]) -> None:
+    """Raise ValueError unless the build has `reported` every instruction set among the processor's `flags`."""
     if lacking := [own for flag, own in INSTRUCTION_SETS.items() if flag in flags and own not in reported]:
         raise ValueError(
             f"this build of llama.cpp lacks {', '.join(lacking)}, which the processor has, so a race would flatter us. "
@@ -50,7 +50,7 @@ def require_native(reported: list[str], flags: set[str]) -> None:
 
 
 def llama_cpp_build() -> dict[str, Any]:
-    """Its version and instruction sets. Raises ImportError if there is none, and ValueError if it is no fair peer."""
+    """Return the installed build's version and instruction sets, once it is known to suit this processor."""
     import gguf  # noqa: F401
     import llama_cpp
 
@@ -60,7 +60,7 @@ def llama_cpp_build() -> dict[str, Any]:
 
 
 def export_gguf(twin: Model, path: Path) -> None:
-    """In fp32, with any adapters merged. Raises ValueError for a network that is not Llama's."""
+    """Write a Llama-shaped model as a GGUF file in fp32, with any adapters merged."""
     import gguf
 
     config = twin.network.config
@@ -97,7 +97,7 @@ def export_gguf(twin: Model, path: Path) -> None:
 
 
 def quantized_files(twin: Model, folder: Path) -> dict[str, Path]:
-    """By llama.cpp's own quantizer, with its defaults."""
+    """Write a file for each quantization, with llama.cpp's own quantizer and its defaults. Return their paths."""
     import llama_cpp
     from llama_cpp._logger import set_verbose
 
@@ -133,7 +133,7 @@ def open_llama(
 
 
 class LlamaCppEntry:
-    """An entry for a race. It keeps the template's opening cached, as our int8 path does, and nothing more."""
+    """Answers with llama.cpp. It keeps the template's opening cached, as our int8 path does, and nothing more."""
 
     def __init__(self, twin: Model, path: Path, flash_attention: bool = False, **drafting: Any) -> None:
         self.twin = twin
@@ -158,9 +158,9 @@ class LlamaCppEntry:
 
 
 def llama_cpp_entries(
-    twin: Model, folder: Path, prompts: Sequence[str], options: Settings
+    twin: Model, folder: Path, prompts: Sequence[Any], options: Settings
 ) -> tuple[dict[str, Entry], Settings]:
-    """Each quantization with and without prompt lookup, and a record of the build and of what tuning chose."""
+    """Return each quantization with and without prompt lookup, and a record of the build and of what tuning chose."""
     record = llama_cpp_build()
     entries = dict[str, Entry]()
     for kind, path in quantized_files(twin, folder).items():
@@ -182,6 +182,6 @@ def describe_llama_cpp(record: Settings) -> str:
     notes = [f"{describe_build(record)}."]
     for kind in QUANTIZATIONS:
         flash = "with" if record[kind]["flash_attention"] else "without"
-        matches = record[kind].get("max_ngram_size", 2)
-        notes.append(f"{kind}: {flash} flash attention, lookups of {record[kind]['lookup']} by {matches}-grams.")
+        lookups = "lookups of {lookup} by {max_ngram_size}-grams".format(**record[kind])
+        notes.append(f"{kind}: {flash} flash attention, {lookups}.")
     return " ".join(notes)

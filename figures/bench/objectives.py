@@ -1,6 +1,7 @@
-"""Every objective at equal size and training compute, over several seeds: what `dlm bench objectives` measures."""
+"""Bits per byte: of every objective at equal compute, of the shipped text models, and of two minutes' training."""
 
-import json
+import statistics
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,19 @@ from typing import Any
 from dlm_helpers.common.shipped import FIGURES
 from dlm_helpers.measure.intervals import mean_interval
 from dlm_helpers.model import Model
+from dlm_helpers.model.loading import load
 from dlm_helpers.model.training import train
+from dlm_helpers.records.source import Data
+from dlm_helpers.records.splits import SplitData, texts_of
 from dlm_helpers.text import stdlib_corpus
 from dlm_helpers.training.data import padded_batch, total_bits, windows
 from dlm_helpers.training.recipe import Recipe
 from dlm_helpers.training.recipes import RECIPES
 
+from .results import read_results
+from .tables import paragraphs, table
+
+TRAINING_MINUTES = 2.0
 SEEDS = (0, 1, 2)
 # Bits a character on text8, from MD4's table, and perplexity on OpenWebText, from BD3-LM's.
 TEXT8 = {"AR": 1.23, "MDLM": 1.37, "SEDD, absorbing": 1.39}
@@ -42,7 +50,7 @@ def planned_runs() -> list[tuple[str, Recipe]]:
 
 
 def bits_on_test_files(model: Model, draws: int) -> float:
-    """Bits per byte over all the standard library's test files."""
+    """Return the bits per byte over all the standard library's test files."""
     tokenizer = model.tokenizer
     texts = stdlib_corpus().test
     rows = [row for text in texts for row in windows(tokenizer.encode(text), tokenizer, model.recipe.context)]
@@ -51,10 +59,10 @@ def bits_on_test_files(model: Model, draws: int) -> float:
     return total_bits(model.network, model.recipe, batches, draws) / sum(len(text.encode()) for text in texts)
 
 
-def run_one(name: str, recipe: Recipe, folder: Path, device: str | None, progress: bool = True) -> dict[str, Any]:
-    """Train one contestant, or continue it, and give its row."""
+def run_one(name: str, recipe: Recipe, folder: Path, device: str | None) -> dict[str, Any]:
+    """Train one contestant, or continue it, and return its row."""
     label = "-".join([*name.lower().replace(",", "").split(), str(recipe.seed)])
-    model = train(recipe, out=folder / label, device=device, progress=progress)
+    model = train(recipe, out=folder / label, device=device)
     training = model.training
     return {
         "name": name,
@@ -67,17 +75,18 @@ def run_one(name: str, recipe: Recipe, folder: Path, device: str | None, progres
     }
 
 
-def bench_objectives(device: str | None, folder: Path) -> dict[str, Any]:
+def bench_objectives(device: str | None, folder: Path = Path("runs", "objectives")) -> dict[str, Any]:
+    """Train and score every planned run. They are kept in `folder`, so a second call continues them."""
     return {"runs": [run_one(name, recipe, folder, device) for name, recipe in planned_runs()]}
 
 
 def stored_objectives() -> dict[str, Any]:
-    """The committed result of `bench_objectives`."""
-    return dict(json.loads((FIGURES / "objectives.json").read_bytes())["parts"]["objectives"])
+    """Return the committed result of `bench_objectives`."""
+    return dict(read_results(FIGURES / "objectives.json")["parts"]["objectives"])
 
 
 def comparison(report: dict[str, Any]) -> dict[str, dict[str, str]]:
-    """The table's cells, for each contestant."""
+    """Return each contestant's cells: its score over the seeds, beside the published ones."""
     rows = {}
     for name in (*CONTESTANTS, *SAME_TEXT):
         runs = [run for run in report["runs"] if run["name"] == name]
@@ -91,3 +100,54 @@ def comparison(report: dict[str, Any]) -> dict[str, dict[str, str]]:
             "Published: OpenWebText, perplexity": f"{OPEN_WEB_TEXT[name]:.2f}" if name in OPEN_WEB_TEXT else "",
         }
     return rows
+
+
+def describe_objectives(report: dict[str, Any]) -> str:
+    return table("Objective", comparison(report))
+
+
+def bench_likelihood(device: str | None) -> dict[str, Any]:
+    corpus = stdlib_corpus()
+    sizes = [len(text.encode()) for text in corpus.test]
+    bits_per_byte = {}
+    for name in ("python-ar", "python", "python-mdlm"):
+        model = load(name, device, dtype="float32")
+        bits_per_byte[name] = statistics.fmean([model.bits_per_byte(text, draws=2) for text in corpus.test], sizes)
+    return {
+        "source": corpus.source,
+        "sha256": corpus.sha256,
+        "files": len(sizes),
+        "bytes": sum(sizes),
+        "bits_per_byte": bits_per_byte,
+    }
+
+
+def describe_likelihood(report: dict[str, Any]) -> str:
+    twin = report["bits_per_byte"]["python-ar"]
+    rows = {
+        f"`{name}`": {
+            "Bits/byte": f"{value:.3f}" if RECIPES[name].causal else f"{value:.3f} (bound)",
+            "Against the twin": f"{value / twin - 1:+.1%}",
+        }
+        for name, value in report["bits_per_byte"].items()
+    }
+    title = f"{report['files']} test files ({report['bytes']:,} bytes) of the {report['source']}."
+    return paragraphs(title, table("Checkpoint", rows))
+
+
+def bench_training(device: str | None, file: str) -> dict[str, Any]:
+    """Train an AR model on `file`, and score it on the file's test split, which is its last twentieth."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = train(Path(file), objective="ar", minutes=TRAINING_MINUTES, out=folder, device=device)
+    kept = {key: model.training[key] for key in ("data", "precision", "steps", "best_step")}
+    test = [item for split, item in SplitData(Data(Path(file)), model.recipe.held_out) if split == "test"]
+    text = "".join(part for item in test for part in texts_of(item))
+    return kept | {"minutes": TRAINING_MINUTES, "scored": "its test split", "bits_per_byte": model.bits_per_byte(text)}
+
+
+def describe_training(report: dict[str, Any]) -> str:
+    return (
+        f'`objective="ar"` for {report["minutes"]:g} minutes on `{report["data"]["source"]}` ({report["precision"]}): '
+        f"{report['bits_per_byte']:.3f} bits/byte on its test split, "
+        f"with the weights of step {report['best_step']:,} of {report['steps']:,}."
+    )

@@ -1,12 +1,20 @@
-"""Timing an outside peer's answer, and the simplest peer: the AR twin's weights, run by `transformers.generate`."""
+"""Two outside peers that run an AR model's own weights: `transformers.generate`, and ONNX Runtime GenAI in 4 bits."""
 
+import json
+import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from dlm_helpers.common.processes import run_child
+from dlm_helpers.decoding.base import Settings
 from dlm_helpers.decoding.record import Draft
+from dlm_helpers.measure.lineup import fastest
 from dlm_helpers.measure.race import Entry
 from dlm_helpers.model import Model
 from dlm_helpers.model.generation import Generation
@@ -14,11 +22,16 @@ from dlm_helpers.pretrained.encoder import quietly
 from dlm_helpers.text import Tokenizer
 from dlm_helpers.transformer import llama_config, llama_weights
 
+TRANSFORMERS = "transformers.generate"
+GENAI = "ONNX Runtime GenAI int4"
+CONTEXT = 1024  # the tokens that a peer's cache holds
+GENAI_GRID = [{"ngram_size": size, "max_draft_tokens": length} for size in (2, 3, 4) for length in (1, 3, 7)]
+
 
 def timed_answer(
     written: Iterable[int], tokenizer: Tokenizer, max_new_tokens: int, began: float, passes: Callable[[], int]
 ) -> Generation:
-    """Take a peer's tokens up to the answer's end. `passes` counts its passes so far."""
+    """Collect the tokens that a peer writes, up to the answer's end. `passes` returns its count of passes so far."""
     tokens: list[int] = []
     drafts: list[Draft] = []
     for token in written:
@@ -32,19 +45,14 @@ def timed_answer(
 
 
 def prompt_ids(twin: Model, prompt: Any) -> list[int]:
+    """Return the tokens that `twin` reads for a string or a list of messages."""
     if not isinstance(prompt, str):
         return twin.tokenizer.encode_chat(prompt)
     return twin.tokenizer.encode_prompt(twin.task.prepare(prompt) if twin.task else prompt, reply=twin.task is not None)
 
 
-def unwritten_ids(twin: Model) -> list[int]:
-    """Those that our network has no logits for."""
-    config = twin.network.config
-    return list(range(config.vocab_size - config.input_only, config.vocab_size))
-
-
 def as_llama(twin: Model) -> Any:
-    """A published model is read by `transformers` itself, so that our reading of it is checked too."""
+    """Return the model as a `transformers` one. It reads a published model itself, which checks our reading too."""
     from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
     if twin.recipe.pretrained and not twin.training:
@@ -56,7 +64,7 @@ def as_llama(twin: Model) -> Any:
 
 
 class Stopwatch:
-    """A streamer for `transformers`, which gives it the prompt and then each token."""
+    """Notes the time whenever `transformers` streams to it: for the prompt, and then for each token."""
 
     def __init__(self) -> None:
         self.began = time.perf_counter()
@@ -70,14 +78,12 @@ class Stopwatch:
 
 
 def transformers_entry(twin: Model) -> Entry:
-    """Raises ImportError where `transformers` is not installed, and ValueError for a network that it cannot run."""
+    """Return an entry that calls `transformers.generate`, in the twin's dtype, or in fp32 if that is int8."""
     tokenizer = twin.tokenizer
-    llama = as_llama(twin).to(twin.device, twin.dtype).eval()
-    ids = {
-        "eos_token_id": tokenizer.end_id,
-        "pad_token_id": tokenizer.end_id,
-        "suppress_tokens": unwritten_ids(twin) or None,
-    }
+    config = twin.network.config
+    llama = as_llama(twin).to(twin.device, torch.float32 if twin.dtype == torch.int8 else twin.dtype).eval()
+    input_only = list(range(config.vocab_size - config.input_only, config.vocab_size))  # we have no logits for them
+    ids = {"eos_token_id": tokenizer.end_id, "pad_token_id": tokenizer.end_id, "suppress_tokens": input_only or None}
 
     def generate(prompt: str, max_new_tokens: int, seed: int, temperature: float = 0.0) -> Generation:
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
@@ -95,3 +101,80 @@ def transformers_entry(twin: Model) -> Entry:
         return Generation(tokenizer.decode(tokens), tokens, len(new), seconds, reason, drafts, tokenizer)
 
     return generate
+
+
+def transformers_entries(
+    twin: Model, folder: Path, prompts: Sequence[Any], options: Settings
+) -> tuple[dict[str, Entry], Settings]:
+    """Return its one entry, which has nothing to tune, and a record of its version."""
+    import transformers
+
+    return {TRANSFORMERS: transformers_entry(twin)}, {"version": transformers.__version__}
+
+
+def open_genai(twin: Model, folder: Path) -> Any:
+    """Convert the model with GenAI's own builder and its defaults, and open it with as many threads as we use."""
+    import onnxruntime_genai as genai
+
+    twin.save_pretrained(folder / "published")
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
+    done = run_child([*builder, "-i", folder / "published", "-o", folder / "genai", "-c", folder / "cache"])
+    if done.returncode:
+        raise ChildProcessError(f"GenAI's builder failed: {done.stderr[-400:]}")
+    config = genai.Config(str(folder / "genai"))
+    session = {"intra_op_num_threads": torch.get_num_threads()}
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
+    return genai.Model(config)
+
+
+class GenAiEntry:
+    """Answers greedily with GenAI. It keeps the template's opening cached, as our int8 path does."""
+
+    def __init__(self, twin: Model, model: Any, **drafting: int) -> None:
+        import onnxruntime_genai as genai
+
+        self.twin = twin
+        self.drafts = bool(drafting)
+        self.written = 0
+        settings = genai.GeneratorParams(model)
+        settings.set_search_options(max_length=CONTEXT, do_sample=False)
+        settings.set_speculative_options(**drafting)
+        self.generator = genai.Generator(model, settings)
+        self.generator.append_tokens(list(twin.tokenizer.opening))
+
+    def passes_saved(self) -> int:
+        """Count the tokens of all its rounds of drafts so far, less the passes that they took."""
+        counts = self.generator.get_speculative_stats() if self.drafts else {}
+        return int(counts.get("tokens_emitted", 0) - counts.get("target_forward_passes", 0))
+
+    def tokens(self) -> Iterator[int]:
+        self.written = 0
+        while True:
+            self.generator.generate_next_token()
+            self.written += 1
+            yield int(self.generator.get_next_tokens()[0])
+
+    def __call__(self, prompt: Any, max_new_tokens: int, seed: int = 0) -> Generation:
+        tokenizer = self.twin.tokenizer
+        self.generator.rewind_to(len(tokenizer.opening))
+        saved = self.passes_saved()
+        began = time.perf_counter()
+        self.generator.append_tokens(self.twin.encode_prompt(prompt)[len(tokenizer.opening) :])
+        out = timed_answer(self.tokens(), tokenizer, max_new_tokens, began, lambda: self.written)
+        return replace(out, passes=out.passes - (self.passes_saved() - saved))
+
+
+def genai_entries(
+    twin: Model, folder: Path, prompts: Sequence[Any], options: Settings
+) -> tuple[dict[str, Entry], Settings]:
+    """Return GenAI with and without its n-gram drafts, and a record of its version and of what tuning chose."""
+    import onnxruntime_genai as genai
+
+    entry = partial(GenAiEntry, twin, open_genai(twin, folder))
+    drafting = fastest(GENAI_GRID, entry, prompts, 1, options)
+    return {GENAI: entry(), f"{GENAI} + n-gram drafts": entry(**drafting)}, {"version": genai.__version__, **drafting}
+
+
+def describe_genai(record: Settings) -> str:
+    text = "onnxruntime-genai {version}: drafts of {max_draft_tokens}, with an ngram_size of {ngram_size}."
+    return text.format(**record)

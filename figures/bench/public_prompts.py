@@ -28,7 +28,7 @@ GSM8K = PublicFile(
 
 
 def spread(items: list[Any], count: int) -> list[Any]:
-    """So many, evenly from all of them, since a set is often sorted by subject."""
+    """Return `count` evenly spaced items, since a set is often sorted by subject."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]
 
@@ -38,12 +38,12 @@ def rows_of(content: bytes, count: int) -> list[Any]:
 
 
 def mt_bench(count: int) -> list[str]:
-    """First turns."""
+    """Return the first turns of `count` of MT-Bench's questions."""
     return [row["turns"][0] for row in rows_of(MT_BENCH.read(), count)]
 
 
 def public_prompts(count: int) -> dict[str, list[str]]:
-    """`count` of each set."""
+    """Return `count` prompts of each set, by the set's name."""
     return {
         "MT-Bench": mt_bench(count),
         "HumanEval": [to_complete(row["prompt"].strip()) for row in rows_of(gzip.decompress(HUMAN_EVAL.read()), count)],

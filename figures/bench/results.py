@@ -9,6 +9,8 @@ from typing import Any
 from dlm_helpers.common.files import write_atomically
 from dlm_helpers.common.shipped import FIGURES
 
+from .llama_cpp import QUANTIZATIONS
+
 FORMAT = 1
 Results = dict[str, Any]  # the format, the hardware, and the parts by name
 
@@ -20,19 +22,39 @@ def machine_name(hardware: dict[str, Any]) -> str:
 
 
 def result_path(out: Path, hardware: dict[str, Any]) -> Path:
-    """`out` itself if it is a .json file, or else the file in that folder that is named for the hardware."""
+    """Return `out` if it is a .json file, or else the file in that folder that is named for the hardware."""
     if out.suffix.lower() == ".json" and not out.is_dir():
         return out
     words = re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", "", machine_name(hardware).lower()))
     return out / f"bench-{'-'.join(words)}.json"
 
 
+def migrate(parts: dict[str, Any]) -> None:
+    """Bring parts that earlier versions wrote to the present layout, in place. No measurement is dropped."""
+    if calls := parts.get("calls"):
+        calls.setdefault("declined", {})
+        for row in calls["rows"].values():
+            row.setdefault("same_as_twin", None)
+    drafted = parts.get("pretrained")
+    if drafted and "dtype" not in drafted:  # it ran in fp32, and kept one rate for all its prompts
+        drafted["dtype"] = "fp32"
+        for row in (*drafted["greedy"]["rows"].values(), *drafted["sampled"]["rows"].values()):
+            row["rates"] = {"all": row["tokens_per_second"]}
+        if "llama_cpp" in drafted:
+            drafted["llama_cpp_unquantized"] = drafted.pop("llama_cpp")
+    for name in ("calls", "pretrained", "pretrained_large"):
+        if tuned := parts.get(name, {}).get("llama_cpp"):
+            for kind in QUANTIZATIONS:
+                tuned[kind].setdefault("max_ngram_size", 2)  # llama-cpp-python's default, before it was tuned
+
+
 def read_results(path: str | os.PathLike[str]) -> Results:
+    """Return a result file's contents, in the present layout."""
     try:
         results = json.loads(Path(path).expanduser().read_bytes())
-        version = results["format"] + 0
-        _ = machine_name(results["hardware"])
-        _ = results["parts"].keys()
+        if (version := results["format"]) <= FORMAT:
+            machine_name(results["hardware"])
+            migrate(results["parts"])
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{path} is not a result file of `dlm bench`") from None
     if version > FORMAT:
@@ -41,7 +63,7 @@ def read_results(path: str | os.PathLike[str]) -> Results:
 
 
 def open_results(path: Path, hardware: dict[str, Any]) -> Results:
-    """What new parts will be added to. A file from another set-up is never mixed with them, or written over."""
+    """Return the results that new parts will be added to. Refuse a file that was measured on another set-up."""
     if not path.exists():
         return {"format": FORMAT, "hardware": hardware, "parts": {}}
     results = read_results(path)
@@ -59,5 +81,5 @@ def write_results(path: Path, results: Results) -> None:
 
 
 def stored_results() -> dict[str, Results]:
-    """The committed results, by machine."""
+    """Return the committed results, by machine."""
     return {machine_name(each["hardware"]): each for each in map(read_results, sorted(FIGURES.glob("bench-*.json")))}

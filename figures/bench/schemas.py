@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from dlm_helpers.common.printing import markdown_table, with_range
+from dlm_helpers.common.printing import with_range
 from dlm_helpers.decoding.base import Settings
 from dlm_helpers.measure.intervals import wilson_interval
-from dlm_helpers.measure.race import race, speed_table
+from dlm_helpers.measure.race import race
 from dlm_helpers.model import Model
 from dlm_helpers.model.forms import Forms
 from dlm_helpers.model.loading import load
@@ -23,7 +23,9 @@ from dlm_helpers.model.options import Options
 from dlm_helpers.text.grammars import Matcher
 from dlm_helpers.training.recipes import CHAT_MODEL
 
+from .contest import Answers, race_rows, seconds_after_first_pass
 from .public_prompts import spread
+from .tables import Column, paragraphs, table
 
 SCHEMAS = 500
 RACED = 15
@@ -40,7 +42,7 @@ def is_valid(schema: Any, text: str) -> bool:
 
 
 def random_answer(model: Model, grammar: Matcher, generator: torch.Generator) -> str | None:
-    """A walk through the grammar, which leans towards closing what it opened. None if it does not end in time."""
+    """Walk at random through the grammar, leaning towards closing what is open. Return None if it does not end."""
     tokenizer = model.tokenizer
     weights = torch.full((tokenizer.spelled_ids,), 1e-4, dtype=torch.float64)
     weights[[tokenizer.end_id, *(tokenizer.encode(text)[0] for text in CLOSING)]] = 1
@@ -56,6 +58,7 @@ def random_answer(model: Model, grammar: Matcher, generator: torch.Generator) ->
 
 
 def cause_of(error: ValueError) -> str:
+    """Return the keyword or the fault that a refusal names, to count refusals by."""
     words = re.search(
         r"oneOf|Unimplemented keys: .\W(\w+)|patternProperties|regex|maxProperties|too complex|Unsatisfiable|\$ref",
         str(error),
@@ -64,7 +67,7 @@ def cause_of(error: ValueError) -> str:
 
 
 def coverage(model: Model, schemas: list[Any]) -> tuple[Settings, list[Any]]:
-    """And the schemas that were accepted."""
+    """Prepare each schema and check a random answer to it. Return the counts and times, and the accepted schemas."""
     began = time.perf_counter()
     forms = Forms(model.tokenizer)
     forms.grammar(Options(schema={}))
@@ -93,32 +96,35 @@ def coverage(model: Model, schemas: list[Any]) -> tuple[Settings, list[Any]]:
 
 
 def cost(model: Model, schemas: list[Any]) -> dict[str, Settings]:
+    """Race each decoder held to a schema against the same decoder writing freely, from the same prompt."""
+
     def answer(schema: Any, decoder: str, held: bool, **options: Any) -> Any:
         prompt = f"Write an example that fits this JSON Schema. Reply with JSON only.\n{json.dumps(schema)}"
         return model.generate(prompt, decoder=decoder, schema=schema if held else None, **options)
 
+    def measure(answers: Answers, free: Answers) -> Settings:
+        pairs = [] if answers is free else zip(schemas, answers, strict=True)
+        valid = [is_valid(schema, out.text) for schema, out in pairs if not out.cut_short]
+        pass_seconds = seconds_after_first_pass(answers) / sum(out.passes - 1 for out in answers)
+        return {"pass_seconds": pass_seconds, "finished": len(valid), "valid": sum(valid)}
+
     rows = {}
     for decoder in ("autoregressive", "tree"):
-        entries = {held: partial(answer, decoder=decoder, held=held == "schema") for held in ("free", "schema")}
+        entries = {
+            f"{decoder}, free": partial(answer, decoder=decoder, held=False),
+            f"{decoder}, schema": partial(answer, decoder=decoder, held=True),
+        }
         with warnings.catch_warnings(action="ignore"):  # those that are cut short are counted
-            results = race(entries, schemas, warm_up=1, max_new_tokens=64)
-        for held, row in speed_table(results, "free").items():
-            pairs = list(zip(schemas, results[held], strict=True))
-            finished = [(schema, out.text) for schema, out in pairs if held == "schema" and not out.cut_short]
-            later = sum(out.seconds - out.drafts[0].seconds for _, out in pairs)
-            rows[f"{decoder}, {held}"] = row | {
-                "pass_seconds": later / sum(out.passes - 1 for _, out in pairs),
-                "finished": len(finished),
-                "valid": sum(is_valid(*each) for each in finished),
-            }
+            rows |= race_rows(race(entries, schemas, warm_up=1, max_new_tokens=64), measure)
     return rows
 
 
-def bench_schemas(device: str | None, count: int | None = None, folder: Path | None = None) -> dict[str, Any]:
-    if not folder or not (paths := sorted(folder.rglob("*.json"))):
+def bench_schemas(device: str | None, count: int = SCHEMAS, schemas: Path | None = None) -> dict[str, Any]:
+    """Measure `count` of the files under the folder `schemas`, and race on a few short ones."""
+    if not schemas or not (paths := sorted(schemas.rglob("*.json"))):
         raise ValueError("give --schemas a folder of JSON Schemas, such as the data folder of JSONSchemaBench")
     model = load(CHAT_MODEL, device, dtype="int8")
-    report, accepted = coverage(model, [json.loads(path.read_bytes()) for path in spread(paths, count or SCHEMAS)])
+    report, accepted = coverage(model, [json.loads(path.read_bytes()) for path in spread(paths, count)])
     raced = spread([schema for schema in accepted if len(json.dumps(schema)) <= LONGEST_RACED], RACED)
     return report | {"model": CHAT_MODEL, "raced": len(raced), "rows": cost(model, raced) if raced else {}}
 
@@ -133,14 +139,16 @@ def describe_schemas(report: Settings) -> str:
         f"Of {report['finished']} random answers that finished, {report['valid']} were valid. "
         f"`{report['model']}` in int8, on {report['raced']} short schemas:"
     )
-    rows = [
-        {
-            "Decoder": label,
-            "Speed over free": with_range(row["speedup"], ".2f", "x"),
-            "Tokens/pass": f"{row['tokens_per_pass']:.2f}",
-            "A later pass, ms": f"{1000 * row['pass_seconds']:.1f}",
-            "Valid, of those finished": f"{row['valid']} of {row['finished']}" if row["finished"] else "",
-        }
+    rows = {
+        label: row | {"valid": f"{row['valid']} of {row['finished']}" if row["finished"] else ""}
         for label, row in report["rows"].items()
-    ]
-    return f"{text}\n\n{markdown_table(rows)}" if rows else text
+    }
+    speeds = table(
+        "Decoder",
+        rows,
+        Column("Speed over free", "speedup", ".2f", "x"),
+        Column("Tokens/pass", "tokens_per_pass", ".2f"),
+        Column("A later pass, ms", "pass_seconds", ".1f", scale=1000),
+        Column("Valid, of those finished", "valid"),
+    )
+    return paragraphs(text, speeds)
