@@ -1,20 +1,24 @@
-"""Rewrite the generated parts of the documents, from the result files and the checkpoints."""
+"""Rewrite the generated parts of the documents, from the result files and the checkpoints.
+
+A section, or a row of the front page's table, is left out if its result file is absent.
+"""
 
 import json
 import math
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from dlm_helpers.bench.calls import NGRAM_TREE, VERIFIED
 from dlm_helpers.bench.drafting import DRAFTED, LOOKUP, PLAIN
 from dlm_helpers.bench.llama_cpp import QUANTIZATIONS
 from dlm_helpers.bench.parts import describe_part
-from dlm_helpers.bench.races import RACES
-from dlm_helpers.bench.results import machine_name, read_results, stored_results
-from dlm_helpers.bench.rivals import rivals_table
+from dlm_helpers.bench.races import RACES, rivals_table
+from dlm_helpers.bench.results import Results, machine_name, read_results, stored_results
+from dlm_helpers.bench.tables import Column, paragraphs, table
 
 from dlm_helpers.common.printing import describe_hardware, markdown_table, with_range
 from dlm_helpers.common.shipped import CHECKPOINTS, DRAFTERS, FIGURES, ROOT
@@ -24,23 +28,40 @@ from dlm_helpers.training.checkpoint import CONFIG, expected_shapes, read_config
 PUBLISHED = "bench-intel-xeon-processor-2-60ghz-2-threads"  # what the documents show, unless they name another
 OTHER_CPU = "bench-amd-epyc-2-threads"
 GPU = "bench-nvidia-h100-80gb-hbm3"
-OWN_PARTS = (
-    "calls",
-    "job",
-    "pretrained",
-    "pretrained_large",
-    "int8",
-    "schemas",
-    "editing",
-    "limits",
-)  # from any machine
-OWN_FILES = {name: name for name in OWN_PARTS}
-OWN_FILES["shakespeare"] = "training"
+PUBLISHED_PARTS = (*RACES, "scaling", "overhead", "memory", "likelihood", "startup")
+OWN_FILES = {  # by section: a file that any machine may have made, and its one part
+    **{name: (name, name) for name in "calls job pretrained pretrained_large int8 schemas editing limits".split()},
+    "training": ("shakespeare", "training"),
+    "int8_without_vnni": ("int8-without-vnni", "int8"),
+}
+Report = dict[str, Any]  # one part of a result file
 
 
-def headline(parts: dict[str, Any]) -> str:
-    def cell(part: str, decoder: str) -> str:
-        rows = [mode["rows"][decoder] for mode in parts[part]["modes"].values() if decoder in mode["rows"]]
+def stored(name: str) -> Path:
+    return FIGURES / f"{name}.json"
+
+
+def hardware_line(results: Results) -> str:
+    return f"Measured on: {describe_hardware(results['hardware'])}."
+
+
+def part_text(part: str, results: Results) -> str:
+    return describe_part(part, results["parts"][part])
+
+
+def part_with_machine(part: str, results: Results) -> str:
+    return paragraphs(f"**{machine_name(results['hardware'])}**", part_text(part, results))
+
+
+def on_each_machine(part: str) -> str:
+    return paragraphs(*(part_with_machine(part, each) for each in stored_results().values() if part in each["parts"]))
+
+
+def headline(results: Results) -> str:
+    """Return a table of the tiny models' speeds, eager / compiled, with the quality of the eager answers."""
+
+    def cell(report: Report, decoder: str) -> str:
+        rows = [mode["rows"][decoder] for mode in report["modes"].values() if decoder in mode["rows"]]
         if not rows:
             return ""
         eager = rows[0]
@@ -48,78 +69,88 @@ def headline(parts: dict[str, Any]) -> str:
         quality = f"{eager['accuracy'][0]:.1%}" if "accuracy" in eager else f"{eager['judge_bits_per_byte'][0]:.2f}"
         return quality if decoder == TWIN else f"{speeds}, {quality}"
 
-    titles = {name: f"`{name}`" for name in RACES}
-    return markdown_table(
-        [
-            {
-                "Task": title,
-                **{decoder: cell(part, decoder) for decoder in (TWIN, NGRAM, SPECULATIVE, OVERLAPPED, DIFFUSION)},
-            }
-            for part, title in (titles | {"python": "Open text"}).items()
-            if part in parts
-        ]
-    )
-
-
-def chat_row(size: str, part: str) -> dict[str, str]:
-    """Median speeds, in case a round stalled. llama.cpp has its lookup where that is faster."""
-    report = read_results(FIGURES / f"{part}.json")["parts"][part]
-    races = report["greedy"]["rows"], report["sampled"]["rows"]
-    rates = {label: geometric_mean(rows[label]["speedup"][0] for rows in races) for label in races[1]}
-    leads = lead_row(f"SmolLM2-{size}, drafted", rates[DRAFTED], rates[PLAIN], rates[LOOKUP], rates)
-    return leads | {"Answers": "as our int8 AR"}
-
-
-def calls_row() -> dict[str, str]:
-    rows = read_results(FIGURES / "calls.json")["parts"]["calls"]["rows"]
-    rates = {label: row["speedup"][0] for label, row in rows.items()}
-    right = f"as our int8 AR: {rows[VERIFIED]['accuracy'][0]:.0%} right"
-    return lead_row("`calls`", rates[VERIFIED], rates[TWIN], max(rates[NGRAM], rates[NGRAM_TREE]), rates) | {
-        "Answers": right
+    parts = results["parts"]
+    titles = {name: f"`{name}`" for name in RACES} | {"python": "Open text"}
+    decoders = (TWIN, NGRAM, SPECULATIVE, OVERLAPPED, DIFFUSION)
+    rows = {
+        title: {decoder: cell(parts[name], decoder) for decoder in decoders}
+        for name, title in titles.items()
+        if name in parts
     }
+    return table("Task", rows)
 
 
-def job_row() -> dict[str, str]:
-    rows = read_results(FIGURES / "job.json")["parts"]["job"]["rows"]
+def lead_cells(ours: float, plain: float, copying: float, speeds: dict[str, float]) -> dict[str, str]:
+    """Return our speed over each rival's. llama.cpp's is the best in `speeds`, with or without its lookup."""
+    rivals = {"AR": plain, "AR with copying": copying}
+    for kind in QUANTIZATIONS:
+        rivals[f"llama.cpp {kind}"] = max((speed for label, speed in speeds.items() if kind in label), default=0)
+    return {name: f"{ours / speed:.1f}x" if speed else "not run" for name, speed in rivals.items()}
+
+
+def chat_cells(report: Report) -> dict[str, str]:
+    """Return a drafter's leads, from the geometric mean of its median speeds, greedy and sampled."""
+    races = report["greedy"]["rows"], report["sampled"]["rows"]
+    speeds = {label: geometric_mean(rows[label]["speedup"][0] for rows in races) for label in races[1]}
+    return lead_cells(speeds[DRAFTED], speeds[PLAIN], speeds[LOOKUP], speeds) | {"Answers": "as our int8 AR"}
+
+
+def calls_cells(report: Report) -> dict[str, str]:
+    """Return the default decoder's leads. Its answers are called the twin's only if the race found them all so."""
+    rows = report["rows"]
+    ours = rows[report["default"]]
+    speeds = {label: row["speedup"][0] for label, row in rows.items()}
+    copying = max(speed for label, speed in speeds.items() if label.startswith(f"{TWIN} + "))
+    right = f"{ours['accuracy'][0]:.0%} right"
+    if ours["same_as_twin"] == report["prompts"]:
+        answers = f"as our int8 AR: {right}"
+    else:
+        answers = f"{right}, AR {rows[TWIN]['accuracy'][0]:.0%}"
+    return lead_cells(ours["speedup"][0], speeds[TWIN], copying, speeds) | {"Answers": answers}
+
+
+def job_cells(report: Report) -> dict[str, str]:
+    rows = report["rows"]
     ours = rows[LABELS["tree"]]
     copying = max(row["speedup"][0] for label, row in rows.items() if row["rival"] and label != OWN_AR)
-    leads = lead_row("TOPv2, by the recipe above", ours["speedup"][0], rows[OWN_AR]["speedup"][0], copying, {})
+    leads = lead_cells(ours["speedup"][0], rows[OWN_AR]["speedup"][0], copying, {})
     return leads | {"Answers": f"as our int8 AR: {ours['accuracy'][0]:.0%} right"}
 
 
-def lead_row(model: str, ours: float, plain: float, lookup: float, rates: dict[str, float]) -> dict[str, str]:
-    rivals = {"AR": plain, "AR with copying": lookup}
-    for kind in QUANTIZATIONS:
-        rivals[f"llama.cpp {kind}"] = max((rate for label, rate in rates.items() if kind in label), default=0)
-    return {"Speed over": model} | {name: f"{ours / rate:.1f}x" if rate else "not run" for name, rate in rivals.items()}
-
-
 def real_models() -> str:
-    return markdown_table(
-        [calls_row(), job_row(), chat_row("1.7B", "pretrained_large"), chat_row("135M", "pretrained")]
-    )
+    """Return the front page's table."""
+    parts = {
+        "calls": ("`calls`", calls_cells),
+        "job": ("TOPv2, by the recipe above", job_cells),
+        "pretrained_large": ("SmolLM2-1.7B, drafted", chat_cells),
+        "pretrained": ("SmolLM2-135M, drafted", chat_cells),
+    }
+    rows = {
+        title: cells(read_results(stored(part))["parts"][part])
+        for part, (title, cells) in parts.items()
+        if stored(part).exists()
+    }
+    return table("Speed over", rows)
 
 
-def graphed_rates(parts: dict[str, Any]) -> str:
-    def row(name: str) -> dict[str, str]:
+def graphed_rates(results: Results) -> str:
+    """Return a table of each race's tokens a second under CUDA graphs."""
+    rows = {}
+    for name in RACES:
+        report = results["parts"][name]
         rates = {
-            label: f"{each['tokens_per_second']:,.0f}"
-            for label, each in parts[name]["modes"]["compiled"]["rows"].items()
+            label: f"{row['tokens_per_second']:,.0f}" for label, row in report["modes"]["compiled"]["rows"].items()
         }
-        return {"Tokens a second": f"`{name}`", "Prompts": str(parts[name]["prompts"])} | rates
-
-    return markdown_table([row(name) for name in RACES])
-
-
-def against_rivals(parts: dict[str, Any], count: int | None = None) -> str:
-    return markdown_table([{"Against": rival, **cells} for rival, cells in rivals_table(parts).items()][:count])
+        rows[f"`{name}`"] = {"Prompts": str(report["prompts"])} | rates
+    return table("Tokens a second", rows)
 
 
-def notebook_numbers(name: str) -> Any:
-    return json.loads((FIGURES / f"{name}.json").read_bytes())["numbers"]
+def against_rivals(results: Results, count: int | None = None) -> str:
+    """Return a table of our best speed over each rival, or over the first `count` of them."""
+    return table("Against", dict(list(rivals_table(results["parts"]).items())[:count]))
 
 
-def effort_table() -> str:
+def effort_table(numbers: Any) -> str:
     return markdown_table(
         [
             {
@@ -129,41 +160,35 @@ def effort_table() -> str:
                 "Passes": f"{point['passes'][0]:.1f}",
                 "Milliseconds": f"{point['milliseconds'][0]:.0f}",
             }
-            for task, points in notebook_numbers("09_effort").items()
+            for task, points in numbers.items()
             for level, point in points.items()
         ]
     )
 
 
-def repair_table() -> str:
-    return markdown_table(
-        [
-            {"Wrong cells": count, "Grids": str(row["grids"]), "Right afterwards": with_range(row["right"], ".1%")}
-            for count, row in notebook_numbers("08_edits")["repairs"].items()
-        ]
-    )
+def repair_table(numbers: Any) -> str:
+    columns = Column("Grids", "grids"), Column("Right afterwards", "right", ".1%")
+    return table("Wrong cells", numbers["repairs"], *columns)
 
 
-def pressure_table() -> str:
-    return markdown_table(
-        [
-            {"Decoder": name, **{f"After {n} pushes": with_range(curve[n], ".1%") for n in (0, 3, 5)}}
-            for name, curve in notebook_numbers("11_pressure")["right"].items()
-        ]
-    )
+def pressure_table(numbers: Any) -> str:
+    rows = {
+        name: {f"After {n} pushes": with_range(curve[n], ".1%") for n in (0, 3, 5)}
+        for name, curve in numbers["right"].items()
+    }
+    return table("Decoder", rows)
 
 
-def lengths_table() -> str:
-    return markdown_table(
-        [
-            {"Decoder": name, **{kind.capitalize(): with_range(right, ".0%") for kind, right in scores.items()}}
-            for name, scores in notebook_numbers("11_lengths").items()
-        ]
-    )
+def lengths_table(numbers: Any) -> str:
+    rows = {
+        name: {kind.capitalize(): with_range(right, ".0%") for kind, right in scores.items()}
+        for name, scores in numbers.items()
+    }
+    return table("Decoder", rows)
 
 
 def model_card(name: str) -> dict[str, str]:
-    """From its files alone, so that adapters need no download."""
+    """Return a checkpoint's row, from its files alone, so that adapters need no download."""
     config = read_config(CHECKPOINTS / name / CONFIG)
     training = config.training
     return {
@@ -194,54 +219,52 @@ def drafter_card(folder: Path) -> dict[str, str]:
     }
 
 
-def on_each_machine(part: str) -> str:
-    found = {machine: each["parts"][part] for machine, each in stored_results().items() if part in each["parts"]}
-    return "\n\n".join(f"**{machine}**\n\n{describe_part(part, report)}" for machine, report in found.items())
+def from_results(name: str, write: Callable[[Results], str]) -> str:
+    """Return a section that is written from a result file of `dlm bench`, or nothing if that file is absent."""
+    return write(read_results(stored(name))) if stored(name).exists() else ""
 
 
-def from_own_file(name: str, part: str) -> str:
-    results = read_results(FIGURES / f"{name}.json")
-    return f"**{machine_name(results['hardware'])}**\n\n{describe_part(part, results['parts'][part])}"
+def from_notebook(name: str, write: Callable[[Any], str]) -> str:
+    """Return a section that is written from the numbers of a notebook's figure, or nothing if they are absent."""
+    return write(json.loads(stored(name).read_bytes())["numbers"]) if stored(name).exists() else ""
 
 
 def sections() -> dict[str, str]:
-    bench = read_results(FIGURES / f"{PUBLISHED}.json")
-    other = read_results(FIGURES / f"{OTHER_CPU}.json")
-    gpu = read_results(FIGURES / f"{GPU}.json")
-    parts = bench["parts"] | read_results(FIGURES / "objectives.json")["parts"]
-    described = {name: describe_part(name, part) for name, part in parts.items()}
-    described |= {name: on_each_machine(name) for name in ("costs", "corpus")}
-    described |= {part: from_own_file(name, part) for name, part in OWN_FILES.items()}
-    return described | {
-        "hardware": f"Measured on: {describe_hardware(bench['hardware'])}.",
-        "int8_without_vnni": from_own_file("int8-without-vnni", "int8"),
+    """Return the text of each generated section, by its marker's name."""
+    return {
+        **{part: from_results(PUBLISHED, partial(part_text, part)) for part in PUBLISHED_PARTS},
+        **{part: on_each_machine(part) for part in ("costs", "corpus")},
+        **{name: from_results(file, partial(part_with_machine, part)) for name, (file, part) in OWN_FILES.items()},
+        "objectives": from_results("objectives", partial(part_text, "objectives")),
         "real_models": real_models(),
-        "headline": headline(bench["parts"]),
-        "other_hardware": f"Measured on: {describe_hardware(other['hardware'])}.",
-        "other_headline": headline(other["parts"]),
-        "rivals": against_rivals(bench["parts"]),
-        "gpu_hardware": f"Measured on: {describe_hardware(gpu['hardware'])}.",
-        "gpu_headline": headline(gpu["parts"]),
-        "gpu_rates": graphed_rates(gpu["parts"]),
-        "gpu_rivals": against_rivals(gpu["parts"], 4),
-        "gpu_scaling": describe_part("scaling", gpu["parts"]["scaling"]),
-        "effort": effort_table(),
-        "pressure": pressure_table(),
-        "lengths": lengths_table(),
-        "repair": repair_table(),
+        "hardware": from_results(PUBLISHED, hardware_line),
+        "headline": from_results(PUBLISHED, headline),
+        "rivals": from_results(PUBLISHED, against_rivals),
+        "other_hardware": from_results(OTHER_CPU, hardware_line),
+        "other_headline": from_results(OTHER_CPU, headline),
+        "gpu_hardware": from_results(GPU, hardware_line),
+        "gpu_headline": from_results(GPU, headline),
+        "gpu_rates": from_results(GPU, graphed_rates),
+        "gpu_rivals": from_results(GPU, partial(against_rivals, count=4)),
+        "gpu_scaling": from_results(GPU, partial(part_text, "scaling")),
+        "effort": from_notebook("09_effort", effort_table),
+        "pressure": from_notebook("11_pressure", pressure_table),
+        "lengths": from_notebook("11_lengths", lengths_table),
+        "repair": from_notebook("08_edits", repair_table),
         "drafter": markdown_table([drafter_card(folder) for folder in sorted(DRAFTERS.iterdir())]),
         "checkpoints": markdown_table([model_card(name) for name in sorted(os.listdir(CHECKPOINTS))]),
     }
 
 
 def updated_documents() -> dict[Path, str]:
-    """Each document, with fresh text between every `<!-- name -->` and the next `<!-- end -->`."""
+    """Return each document, with fresh text between every `<!-- name -->` and the next `<!-- end -->`."""
     texts = sections()
-    marked = re.compile(r"<!-- (\w+) -->.*?<!-- end -->", re.S)
+
+    def fresh(match: re.Match[str]) -> str:
+        return paragraphs(f"<!-- {match[1]} -->", texts[match[1]], "<!-- end -->")
+
     return {
-        path: marked.sub(
-            lambda match: f"<!-- {match[1]} -->\n\n{texts[match[1]]}\n\n<!-- end -->", path.read_text(encoding="utf-8")
-        )
+        path: re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fresh, path.read_text(encoding="utf-8"), flags=re.S)
         for path in (ROOT / "README.md", FIGURES / "README.md", ROOT / "data" / "README.md")
     }
 

@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from dlm_helpers.bench.calls import describe_calls, summary
+from dlm_helpers.bench.jobs import calls_rows, describe_calls
 from published import downloaded, public_task
 
 from dlm_helpers import Example
@@ -15,7 +15,7 @@ from dlm_helpers.measure.lineup import DIFFUSION, TWIN, ngram_tree
 
 def answer(city, passes, seconds):
     text = json.dumps({"name": "GetWeather", "arguments": {"city": city}})
-    return SimpleNamespace(text=text, tokens=[0] * 12, passes=passes, seconds=seconds)
+    return SimpleNamespace(text=text, tokens=[0] * 12, passes=passes, seconds=seconds, drafts=[])
 
 
 def test_the_summary_pairs_each_request_with_the_twins():
@@ -24,7 +24,7 @@ def test_the_summary_pairs_each_request_with_the_twins():
         TWIN: [answer("Oslo", 13, 0.4), answer("Lima", 13, 0.8)],
         DIFFUSION: [answer("Oslo", 2, 0.1), answer("Rome", 4, 0.2)],
     }
-    rows = summary(results, examples, DIFFUSION)
+    rows = calls_rows(results, examples, DIFFUSION)
     ours = rows[DIFFUSION]
     assert (ours["accuracy"][0], ours["accuracy_over_twin"][0]) == (0.5, -0.5)
     assert (ours["same_as_twin"], rows[TWIN]["same_as_twin"]) == (1, 2)
@@ -32,7 +32,8 @@ def test_the_summary_pairs_each_request_with_the_twins():
     assert ours["speedup"] == pytest.approx((4, 4, 4)) == rows[TWIN]["default_over_it"]
 
     settings = {"draft_length": 7, "shortest_own": 3}
-    report = {"prompts": 2, "ngram_settings": settings, "default": DIFFUSION, "rows": rows, "absent": "llama.cpp"}
+    report = {"prompts": 2, "ngram_settings": settings, "default": DIFFUSION, "rows": rows}
+    report |= {"absent": "llama.cpp", "declined": {}}
     assert "Left out: llama.cpp." in describe_calls(report) and "4.00x" in describe_calls(report)
 
 

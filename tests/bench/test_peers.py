@@ -1,9 +1,12 @@
+import sys
+
 import gguf
 import pytest
 import torch
-from dlm_helpers.bench.contest import TRANSFORMERS, outside_peers
+from dlm_helpers.bench.contest import describe_peers, outside_peers
 from dlm_helpers.bench.llama_cpp import LlamaCppEntry, export_gguf, quantized_files, require_native
-from dlm_helpers.bench.peers import transformers_entry
+from dlm_helpers.bench.peers import TRANSFORMERS, transformers_entry
+from dlm_helpers.bench.races import RACES, peer_names
 from published import downloaded
 
 import dlm_helpers as dlm
@@ -58,6 +61,17 @@ def test_exported_queries_turn_in_neighbouring_pairs_as_ours_do_in_halves(tmp_pa
     torch.testing.assert_close(torch.cat([theirs.real, theirs.imag], 1), ours)
 
 
-def test_a_peer_that_cannot_run_is_left_out_with_the_reason():
-    entries, record = outside_peers(dlm.load("sudoku-ar", "cpu"))
-    assert not entries and record["absent"].startswith(f"{TRANSFORMERS}: Llama has no learned positions")
+def test_transformers_races_every_shipped_twin_that_it_can_run():
+    for twin in (dlm.load(f"{name}-ar", "cpu") for name in RACES):
+        if peer_names(twin):
+            transformers_entry(twin)
+        else:
+            with pytest.raises(ValueError, match="Llama has no learned positions"):
+                transformers_entry(twin)
+
+
+def test_a_peer_that_is_not_installed_is_left_out_and_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    with outside_peers(["llama_cpp", "transformers"], dlm.load("programs-ar", "cpu"), [], {}) as (entries, report):
+        assert list(entries) == [TRANSFORMERS]
+    assert describe_peers(report) == "Left out: llama.cpp: llama_cpp is not installed (pip install '.[peers]' adds it)."

@@ -1,14 +1,14 @@
 """The benchmarks on public prompts, schemas and edits, with tiny random models."""
 
-import ast
 import json
 
 import pytest
-from dlm_helpers.bench.editing import LINES, NEW_NAME, edits
+from dlm_helpers.bench.drafting import EDITS, NEW_NAME, edits
 from dlm_helpers.bench.public_prompts import spread
 from dlm_helpers.bench.schemas import bench_schemas, coverage, describe_schemas, is_valid
 
 import dlm_helpers as dlm
+from dlm_helpers.text import stdlib_corpus
 
 
 def test_a_sample_is_spread_over_the_whole_set():
@@ -16,13 +16,20 @@ def test_a_sample_is_spread_over_the_whole_set():
     assert spread(list(range(3)), 5) == [0, 1, 2]
 
 
-def test_each_edit_names_a_variable_of_a_long_function():
-    chosen = list(edits())
-    assert chosen
-    for edit in chosen:
-        assigned = {node.id for node in ast.walk(ast.parse(edit.source)) if isinstance(node, ast.Name)}
-        assert edit.name in assigned and NEW_NAME not in assigned
-        assert len(edit.source.splitlines()) in LINES
+def function_of(lines):
+    """It uses `len` most, and then `items`, but assigns only `rare` and `total`."""
+    return "\n".join(["def f(items):", "    rare = 0", *["    total = len(items) + len(items)"] * (lines - 2)])
+
+
+def test_an_edit_renames_the_most_used_variable_of_a_function_of_55_to_65_lines():
+    chosen = list(edits(["\n\n".join(map(function_of, (54, 55, 65, 66))), "x = 1"]))
+    assert chosen == [(function_of(55), "total"), (function_of(65), "total")]
+    assert function_of(55) in chosen[0].prompt and "`total` renamed to `renamed`" in chosen[0].prompt
+
+
+def test_the_standard_library_has_enough_edits_and_none_holds_its_own_answer():
+    chosen = list(edits(stdlib_corpus().test))[:EDITS]
+    assert len(chosen) == EDITS and not any(NEW_NAME in edit.source for edit in chosen)
 
 
 def test_coverage_counts_what_was_accepted_refused_and_valid(tiny):
@@ -37,4 +44,4 @@ def test_coverage_counts_what_was_accepted_refused_and_valid(tiny):
 
 def test_a_folder_with_no_schemas_is_refused_before_any_download(tmp_path):
     with pytest.raises(ValueError, match="a folder of JSON Schemas"):
-        bench_schemas("cpu", folder=tmp_path)
+        bench_schemas("cpu", schemas=tmp_path)

@@ -1,23 +1,27 @@
+import csv
 import json
+import time
+from collections import Counter
 
 import pytest
 import torch
-from dlm_helpers.bench.contest import TRANSFORMERS, our_entry
-from dlm_helpers.bench.limits import bench_limits
-from dlm_helpers.bench.memory import peak_of_entry
-from dlm_helpers.bench.overhead import trace
+from dlm_helpers.bench.costs import by_batch, by_length, trace
+from dlm_helpers.bench.drafting import DRAFTED, PLAIN
 from dlm_helpers.bench.parts import describe_part
-from dlm_helpers.bench.races import workload
+from dlm_helpers.bench.peers import TRANSFORMERS
+from dlm_helpers.bench.races import SETTLED_TASKS, best_decoder, our_entry, rivals_table, workload
+from dlm_helpers.bench.resources import bench_limits, peak_of_entry
 from dlm_helpers.bench.results import open_results, read_results, result_path, write_results
-from dlm_helpers.bench.rivals import SETTLED_TASKS, champion, rivals_table
-from dlm_helpers.bench.scaling import by_batch, by_length
 from helpers import random_network
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from dlm_helpers.bench import costs
+from dlm_helpers.bench import costs, resources
+from dlm_helpers.common.devices import peak_megabytes
+from dlm_helpers.common.shipped import FIGURES
 from dlm_helpers.measure.lineup import DIFFUSION, OVERLAPPED, SPECULATIVE, TWIN
 from dlm_helpers.measure.memory import peak_alone
+from dlm_helpers.model import Model
 from dlm_helpers.transformer import Runner, Transformer, TransformerConfig
 
 CPU = {"device": "cpu", "processor": "Intel(R) Xeon(R) CPU @ 2.20GHz", "threads": 2, "torch": "2.13.0"}
@@ -78,9 +82,52 @@ def test_a_result_file_is_named_for_its_hardware_and_keeps_its_other_parts(tmp_p
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_result_file_is_read_however_it_was_saved(tmp_path, encoding):
-    results = {"format": 1, "hardware": CPU, "parts": {}}
-    (path := tmp_path / "mine.json").write_text(json.dumps(results), encoding=encoding)
+    results = {"format": 1, "hardware": CPU, "parts": {"modèle on café.csv": {"prompts": 5}}}
+    (path := tmp_path / "mine.json").write_text(json.dumps(results, ensure_ascii=False), encoding=encoding)
+    added_to = open_results(path, CPU)
+    added_to["parts"]["startup"] = {"seconds": 2.5}
+    write_results(path, added_to)
+    assert read_results(path)["parts"] == {"modèle on café.csv": {"prompts": 5}, "startup": {"seconds": 2.5}}
+
+
+def test_a_file_of_a_later_format_is_refused(tmp_path):
+    write_results(path := tmp_path / "mine.json", {"format": 2, "hardware": CPU, "parts": {"calls": "anything"}})
+    with pytest.raises(ValueError, match="has format 2"):
+        read_results(path)
+
+
+def leaves(value):
+    return [leaf for each in value.values() for leaf in leaves(each)] if isinstance(value, dict) else [value]
+
+
+def test_parts_in_earlier_layouts_are_described_and_added_to_and_lose_nothing(tmp_path):
+    one = [1.0, 1.0, 1.0]
+    tuned = {"flash_attention": True, "lookup": 4}
+    ratios = dict.fromkeys(["accuracy", "accuracy_over_twin", "tokens_per_pass", "speedup", "default_over_it"], one)
+    calls = {"prompts": 5, "default": TWIN, "ngram_settings": {"draft_length": 4, "shortest_own": 2}}
+    calls["llama_cpp"] = {"version": "0.3", "instruction_sets": ["AVX"], "Q8_0": tuned, "Q4_0": tuned}
+    calls["rows"] = {TWIN: ratios | {"median_seconds": 0.5}}
+    row = {"speedup": one, "tokens_per_second": 10.0, "by_kind": {"all": one, "chat": one}, "identical": 37}
+    greedy = {"repeated": 0.1, "rows": {PLAIN: row, DRAFTED: row | {"tokens_per_second": 15.0}}}
+    pretrained = {"model": "m", "prompts": 40, "max_new_tokens": 64, "greedy": greedy, "sampled": greedy}
+    pretrained |= {"lookup_ceiling": 1.27, "llama_cpp": {"version": "0.2"}}
+    earlier = {"calls": calls, "pretrained": pretrained}
+    write_results(path := tmp_path / "mine.json", {"format": 1, "hardware": CPU, "parts": earlier})
+
+    results = open_results(path, CPU)
+    results["parts"]["startup"] = {"seconds": 2.5}
+    write_results(path, results)
     assert read_results(path) == results
+    assert not Counter(map(repr, leaves(earlier))) - Counter(map(repr, leaves(results["parts"])))
+    assert "lookups of 4 by 2-grams" in describe_part("calls", results["parts"]["calls"])
+    text = describe_part("pretrained", results["parts"]["pretrained"])
+    assert "`m` in fp32" in text and "1.50x cached AR" in text
+
+
+def test_every_part_of_every_committed_result_is_described():
+    paths = [path for path in FIGURES.glob("*.json") if not path.name[0].isdigit()]
+    texts = [describe_part(*part) for path in paths for part in read_results(path)["parts"].items()]
+    assert len(texts) > len(paths) > 10 and all(texts)
 
 
 @pytest.mark.parametrize(
@@ -101,9 +148,9 @@ def rows(**by_label):
 
 
 def test_a_faster_decoder_that_loses_more_than_two_points_is_passed_over():
-    assert champion(rows(twin=(1, 0.95), diffusion=(9, 0.93), speculative=(5, 0.99))) == (DIFFUSION, True)
-    assert champion(rows(twin=(1, 0.95), diffusion=(9, 0.92), speculative=(5, 0.99))) == (SPECULATIVE, True)
-    assert champion(rows(twin=(1, 0.95), diffusion=(9, 0.8), speculative=(5, 0.9), overlapped=(6, 0.9))) == (
+    assert best_decoder(rows(twin=(1, 0.95), diffusion=(9, 0.93), speculative=(5, 0.99))) == (DIFFUSION, True)
+    assert best_decoder(rows(twin=(1, 0.95), diffusion=(9, 0.92), speculative=(5, 0.99))) == (SPECULATIVE, True)
+    assert best_decoder(rows(twin=(1, 0.95), diffusion=(9, 0.8), speculative=(5, 0.9), overlapped=(6, 0.9))) == (
         OVERLAPPED,
         False,
     )
@@ -118,7 +165,33 @@ def test_the_mean_over_tasks_is_geometric_and_carries_a_loss_of_quality():
     assert set(table["transformers.generate, against our best"].values()) == {"not run"}
 
 
-def test_the_limits_are_measured_in_new_processes():
-    report = bench_limits("cpu", {"prompts": [3], "rows": [300]})
-    assert [(cost["count"], cost["seconds"] > 0) for cost in report["costs"]] == [(3, True), (300, True)]
-    assert "300 rows of CSV" in describe_part("limits", report)
+def test_the_limits_are_measured_in_new_processes(monkeypatch):
+    monkeypatch.setattr(resources, "load", lambda *_: pytest.fail("it ran in this process"))
+    began = time.perf_counter()
+    report = bench_limits("cpu", {"prompts": [3]})
+    (cost,) = report["costs"]
+    assert 0 < cost["seconds"] < (time.perf_counter() - began) / 2  # starting up is not counted
+    assert bool(cost["peak_megabytes"]) == bool(peak_megabytes())
+    cost |= {"seconds": 1.5, "peak_megabytes": 1234.0}
+    cells = describe_part("limits", report).splitlines()[-1].strip("| ").split("|")
+    assert [cell.strip() for cell in cells] == ["3 prompts to `generate`", "1.5", "500.00", "1,234"]
+
+
+def test_a_limit_runs_as_many_prompts_and_rows_as_it_reports(monkeypatch):
+    seen = []
+    generate, train = Model.generate, resources.train
+
+    def counted_generate(model, prompts, **options):
+        seen.append(len(outputs := generate(model, prompts, **options)))
+        return outputs
+
+    def counted_train(path, **options):
+        with path.open(encoding="utf-8", newline="") as file:
+            seen.append(len({row["prompt"] for row in csv.DictReader(file)}))
+        seen.append(train(path, **options, size="nano").training["steps"])
+
+    monkeypatch.setattr(Model, "generate", counted_generate)
+    monkeypatch.setattr(resources, "train", counted_train)
+    resources.cost_of_limit("prompts", 3, "cpu")
+    resources.cost_of_limit("rows", 1100, "cpu")  # more than the 1,000 examples that it repeats
+    assert seen == [3, 1100, 1]
