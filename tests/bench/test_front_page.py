@@ -85,7 +85,7 @@ def test_job(publish, monkeypatch, tmp_path, tiny):
     monkeypatch.setattr(jobs, "topv2_pairs", lambda: pairs)
     few_steps = {"pretrained": str(tiny("llama")[0]), "minutes": None, "steps": 3}
     monkeypatch.setattr(jobs, "JOB_MODEL", jobs.JOB_MODEL | few_steps)
-    monkeypatch.setattr(jobs, "JOB_DRAFTER", {"steps": 2, "width": 32, "layers": 1})
+    monkeypatch.setattr(jobs, "JOB_DRAFTER", {"steps": 2, "width": 64, "layers": 1})
     report, cells = publish("job", 5)
     assert {name: run["steps"] for name, run in report["training"].items()} == {"model": 3, "drafter": 2}
     ours = report["rows"][LABELS["tree"]]
