@@ -225,8 +225,8 @@ def describe_race(name: str, report: dict[str, Any]) -> str:
 def best_decoder(rows: dict[str, Any]) -> tuple[str, bool]:
     """Return our fastest decoder within two points of the twin's accuracy, and True.
 
-    If there is none, return our most accurate, and False.
-    Open text has no accuracy, so only the decoders that keep the AR mode's distribution count.
+    If there is none, return our most accurate, and False. Open text has no accuracy, so there only the decoders that
+    keep the AR mode's distribution count.
     """
     ours = [label for label in (DIFFUSION, SPECULATIVE, OVERLAPPED) if label in rows]
     if "accuracy" not in rows[TWIN]:

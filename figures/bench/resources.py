@@ -167,7 +167,7 @@ def cost_of_uneven(count: int, device: str | None) -> float:
 
 def cost_of_uneven_rows(count: int, device: str | None) -> float:
     """Return the seconds for one epoch of adapters, in eight steps, on short pairs and a far longer one."""
-    pairs = [{"prompt": f"What is {n} and 2?", "answer": str(n + 2)} for n in range(count)]
+    pairs = [{"prompt": f"What is {n} and 2?", "answer": str(n + 2)} for n in range(count - 1)]
     pairs += [{"prompt": "Say hello. " * 600, "answer": "Hello."}]
     settings: dict[str, Any] = {"pretrained": CHAT_MODEL, "lora": 8, "objective": "ar", "steps": 8}
     data = Data(pairs, validation=[{"prompt": "1 and 1?", "answer": "2"}], test=[{"prompt": "2?", "answer": "2"}])
@@ -187,7 +187,7 @@ LIMITS = {
     "prompts": Limit(cost_of_prompts, "prompts to `generate`"),
     "rows": Limit(cost_of_rows, "rows of CSV, up to the first step"),
     "uneven": Limit(cost_of_uneven, "prompts to SmolLM2-135M in int8, one of 900 tokens"),
-    "uneven_rows": Limit(cost_of_uneven_rows, "short pairs and one of 1,800 tokens, for an epoch of adapters"),
+    "uneven_rows": Limit(cost_of_uneven_rows, "pairs for an epoch of adapters, one of 1,800 tokens"),
 }
 
 
