@@ -105,7 +105,7 @@ def public_race(model: Model, count: int, peer_names: Sequence[str]) -> Settings
     tuning = tuning_prompts(model)
     ours = {label: Contestant.of(model, decoder) for label, decoder in DECODERS.items()}
     with outside_peers(peer_names, model, tuning, {"max_new_tokens": TUNING_TOKENS}) as (peers, record):
-        entries = {**ours, **peers}
+        entries: dict[str, Any] = {**ours, **peers}
         race(entries, tuning[:1], warm_up=0, max_new_tokens=8)  # to warm up
         greedy = race(entries, prompts, warm_up=0, max_new_tokens=NEW_TOKENS, temperature=0.0)
         entries.pop(TRANSFORMERS, None)
