@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ..common.printing import harmless
-from . import bench, chat, notebooks, train
+from . import bench, chat, notebooks, serve, train
 
 RESUMABLE = (train.train_command, train.drafter_command)
 
@@ -16,7 +16,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog="dlm", description="Diffusion language models to learn from, test and borrow."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (notebooks, chat, train, bench):
+    for module in (notebooks, chat, serve, train, bench):
         module.add_commands(commands)
     return parser
 

@@ -25,20 +25,6 @@ def add_commands(commands: Any) -> None:
     add_device_flag(chat)
 
 
-def takes_messages(model: Model, system: str | None) -> bool:
-    """Return whether a line is sent as a message. A base model continues it, unless there is a system message."""
-    is_base = getattr(model.tokenizer, "looks_like_base", False) and not system
-    return not model.task and ((model.tokenizer.chats and not is_base) or model.traits.answers)
-
-
-def trained_on_history(model: Model) -> bool:
-    """Return whether the model can use earlier turns. Older checkpoints record only the data's columns."""
-    if not model.traits.answers:
-        return True
-    data = model.training["data"]
-    return bool(data.get("has_history", "columns" not in data or data["columns"].keys() & {"messages", "history"}))
-
-
 def drop_old_turns(model: Model, system: list[Message], turns: list[Message], budget: int) -> None:
     """Remove the oldest of `turns`, in place, until an answer of `budget` tokens fits the context."""
     while len(turns) > 1 and len(model.encode_prompt(system + turns)) + budget > model.runner.context:
@@ -53,7 +39,7 @@ def chat_command(args: argparse.Namespace) -> int:
         import readline  # noqa: F401
 
     model = load(args.model, args.device, dtype=args.dtype, drafter=args.drafter)
-    converses = takes_messages(model, args.system)
+    converses = model.takes_messages or bool(args.system and model.takes_history)
     if args.system and not converses:
         raise ValueError("this model reads each line by itself, so it takes no --system")
     budget = args.max_new_tokens
@@ -89,4 +75,4 @@ def chat_command(args: argparse.Namespace) -> int:
         except ValueError as error:
             print(harmless(f"dlm: {error}"), file=sys.stderr)
             continue
-        turns = [*asked, {"role": "assistant", "content": answer}] if converses and trained_on_history(model) else []
+        turns = [*asked, {"role": "assistant", "content": answer}] if converses and model.takes_history else []

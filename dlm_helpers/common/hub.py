@@ -21,13 +21,11 @@ def settle_progress_bars() -> None:
         import tqdm.auto  # noqa: F401
 
 
-def require_extra(package: str = "transformers", who: str = "published models need") -> None:
-    """Raise unless `package`, which the `pretrained` extra installs, can be imported. `who` opens the message."""
+def require_extra(package: str = "transformers", who: str = "published models need", extra: str = "pretrained") -> None:
+    """Raise unless `package`, which that `extra` installs, can be imported. `who` opens the message."""
     settle_progress_bars()
     if find_spec(package) is None:
-        raise ModuleNotFoundError(
-            f"{who} {package}: install the extra, as in pip install '.[pretrained]'", name=package
-        )
+        raise ModuleNotFoundError(f"{who} {package}: install the extra, as in pip install '.[{extra}]'", name=package)
 
 
 def is_hub_name(source: object) -> bool:

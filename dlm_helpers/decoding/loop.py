@@ -73,12 +73,18 @@ def open_session(model: CachedModel, rows: list[Row], overrun: int = 0, exact: b
         raise ValueError("this decoder reads finished text causally, and this model has only full attention")
     if not all(row.prompt for row in rows):
         raise ValueError("a cached model needs at least one token, such as a start token, in each prompt")
-    return model.open(len(rows), max(len(row.prompt) + row.budget for row in rows) + overrun)
+    session = model.open(len(rows), max(len(row.prompt) + row.budget for row in rows) + overrun)
+    if rows[0].on_open:
+        rows[0].on_open(session)
+    return session
 
 
 def open_drafting(model: DraftingModel, rows: list[Row], overrun: int = 0) -> DraftingSession:
     length = max(len(row.prompt) + row.budget for row in rows) + overrun
-    return model.open_drafting([row.prompt for row in rows], length)
+    session = model.open_drafting([row.prompt for row in rows], length)
+    if rows[0].on_open:
+        rows[0].on_open(session)
+    return session
 
 
 def feed(session: Session, rows: list[Row], extra: list[list[int]], noisy: int = 0, keep: int = 1) -> Tensor:

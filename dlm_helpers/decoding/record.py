@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from .constraints import Constraint
-from .protocols import Grammar
+from .protocols import Grammar, Session
 
 FinishReason = Literal["stop", "length"]
 
@@ -34,6 +34,8 @@ class Row:
     drafts: list[Draft] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     cached: int = 0  # the leading positions whose keys and values are final
+    reused: int = 0  # how many of those came from an earlier call
+    on_open: Callable[[Session], None] | None = None  # may fill the batch's new cache, and set `cached`
     suffix: list[int] = field(default_factory=list)  # given text that follows the budget
     opening_draft: list[int] = field(default_factory=list)  # what denoising starts from, masks allowed
     frozen: frozenset[int] = frozenset()  # the places in that draft which no decoder may change
@@ -47,6 +49,8 @@ class Row:
     repetition_penalty: float = 1.0
     prediction: Sequence[int] = field(default=(), repr=False)  # what the answer will mostly repeat
     logprobs: list[float] | None = None  # of `tokens`, if they are wanted
+    top_count: int = 0
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # the `top_count` likeliest in each one's place
     logits: Tensor | None = field(default=None, repr=False)  # the model's own, for what the latest pass may settle
     drafter_passes: list[Draft] = field(default_factory=list)  # the passes of a drafter of whole answers
 
@@ -104,7 +108,10 @@ class Row:
         self.settle(final)
         if self.logprobs is not None and self.logits is not None:
             new = self.tokens[len(self.logprobs) :]
-            self.logprobs += self.logits[: len(new)].float().log_softmax(-1)[range(len(new)), new].tolist()
+            log_p = self.logits[: len(new)].float().log_softmax(-1)
+            self.logprobs += log_p[range(len(new)), new].tolist()
+            values, ids = (each.tolist() for each in log_p.topk(min(self.top_count, log_p.shape[-1])))
+            self.top_logprobs += [dict(zip(*each, strict=True)) for each in zip(ids, values, strict=True)]
             self.logits = None
         if self.grammar:
             self.follow(self.grammar)

@@ -60,6 +60,7 @@ class SlidingWindow(Decoder):
             other_ends=row.other_ends,
             first_tokens=() if row.tokens else row.first_tokens,
             repetition_penalty=row.repetition_penalty,
+            top_count=row.top_count,
             logprobs=None if row.logprobs is None else [],
         )
 
@@ -75,7 +76,9 @@ class SlidingWindow(Decoder):
                         draft = window.drafts[-1]
                         row.advance(window.tokens[settled:] + end, draft.pending, unverified=draft.unverified)
                         if row.logprobs is not None and window.logprobs:
-                            row.logprobs += window.logprobs[settled:][: len(row.tokens) - len(row.logprobs)]
+                            new = slice(settled, settled + len(row.tokens) - len(row.logprobs))
+                            row.logprobs += window.logprobs[new]
+                            row.top_logprobs += window.top_logprobs[new]
                         window.finish_reason = window.finish_reason or row.finish_reason
                         seen[b] = window.passes, len(window.tokens)
                 yield

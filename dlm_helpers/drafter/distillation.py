@@ -253,7 +253,7 @@ class DistillationData:
         require_extra("onnxruntime", "int8=True needs")
         from ..transformer.fast.int8.runner import Int8Runner
 
-        runner = Int8Runner(self.network, opening=self.tokenizer.opening, taps=self.taps)
+        runner = Int8Runner(self.network, taps=self.taps)
         runner.narrowest = 1
         return runner
 

@@ -52,8 +52,10 @@ class TappedSession:
 
     def __init__(self, network: Transformer, taps: list[int], rows: int, length: int) -> None:
         self.tapped = TappedNetwork(network, taps)
-        self.session = Runner(cast(Transformer, self.tapped)).open(rows, length)
+        self.session: Any = Runner(cast(Transformer, self.tapped)).open(rows, length)
         self.states = dict[int, Tensor]()
+        self.save = self.session.save
+        self.restore = self.session.restore
 
     def __call__(self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, **tree: Rows) -> Tensor:
         logits = self.session(tokens, starts, noisy, keep, **tree)
@@ -171,6 +173,16 @@ class DraftingSession:
 
     def __call__(self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, **tree: Rows) -> Tensor:
         return self.session(tokens, starts, noisy, keep, **tree)
+
+    def save(self, length: int) -> dict[str, Tensor]:
+        """Return the model's cache up to position `length`, with the states that the first row's drafter has."""
+        return {**self.session.save(length), "states": self.rows[0].states[:length].clone()}
+
+    def restore(self, tokens: list[int], saved: dict[str, Tensor]) -> None:
+        """Restore a saved cache. If it was made without the drafter, that drafts without the states of `tokens`."""
+        self.session.restore(tokens, saved)
+        for row in self.rows if "states" in saved else ():
+            row.states[: len(tokens)] = saved["states"]
 
     def remember(self, row: int, start: int, columns: list[int]) -> None:
         if self.rows[row].config.taps:

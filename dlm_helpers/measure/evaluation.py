@@ -131,7 +131,7 @@ class Evaluation:
         assert self.held_out.validation
         self.tuning = self.cases_in(self.held_out.validation, min(MOST_TUNING_PROMPTS, 1 + len(self.cases) // 5))
         if not self.divided.pairs:
-            budget = min(NEW_TOKENS, models[0].network.config.context // 2)
+            budget = min(NEW_TOKENS, models[0].runner.context // 2)
             self.options = {"temperature": 0.7, "max_new_tokens": budget, "chat": False}
 
     def trained_keys(self) -> set[int]:
@@ -161,7 +161,7 @@ class Evaluation:
         return count_ngrams(data.sample_output())
 
     def fits(self, pair: Pair) -> bool:
-        return all(sum(map(len, pair_row(model, pair))) <= model.network.config.context for model in self.models)
+        return all(sum(map(len, pair_row(model, pair))) <= model.runner.context for model in self.models)
 
     def cases_in(self, sample: HeldOut, count: int) -> list[Case]:
         if not self.divided.pairs:

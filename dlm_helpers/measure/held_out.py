@@ -100,7 +100,7 @@ class HeldOut:
     def text_prompts(self, model: Model, count: int) -> list[str]:
         """Return the openings of windows of the text. A short text gives fewer than `count`."""
         tokenizer = model.tokenizer
-        length = min(56, model.network.config.context // 3)
+        length = min(56, model.runner.context // 3)
         encoded = map(tokenizer.encode, self.texts)
         openings = [ids[at : at + length] for ids in encoded for at in range(0, len(ids), length)]
         return [tokenizer.decode(ids) for ids in random.Random(0).sample(openings, min(count, len(openings)))]
@@ -119,7 +119,7 @@ def pair_row(model: Model, pair: Pair) -> tuple[list[int], list[int]]:
 
 
 def text_rows(model: Model, texts: list[str]) -> Rows:
-    context = min(model.network.config.context, 1024)
+    context = min(model.runner.context, 1024)
     return [row for text in texts for row in windows(model.tokenizer.encode(text), model.tokenizer, context)]
 
 

@@ -88,7 +88,7 @@ def sample_quality(
     if not judge.recipe.causal:
         raise ValueError("the judge must be a causal model, such as 'python-ar'")
     tokenizer = judge.tokenizer
-    context = judge.network.config.context
+    context = judge.runner.context
     columns: dict[str, list[float]] = {"judge_bits_per_byte": [], "repeated": [], "copied": []}
     samples = []
     for prompt, text in zip(prompts, texts, strict=True):

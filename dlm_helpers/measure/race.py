@@ -13,12 +13,14 @@ import torch
 from ..common.devices import synchronize
 from ..common.printing import with_range
 from ..model.generation import Generation
+from ..model.prefixes import without_prefix_cache
 
 Entry = Callable[..., Generation]  # called as entry(prompt, seed=..., **options), like `Model.generate`
 Key = TypeVar("Key")
 ROUNDS = 5
 
 
+@without_prefix_cache()
 def race(
     entries: Mapping[str, Entry], prompts: Sequence[Any], seed: int = 0, warm_up: int = 3, turn: int = 1, **options: Any
 ) -> dict[str, list[Generation]]:
@@ -29,7 +31,7 @@ def race(
     other processes.
 
     The first `warm_up` prompts are also run beforehand, untimed. CUDA graphs should warm up on all of them, since each
-    shape is captured when it is first met.
+    shape is captured when it is first met. No model reuses more of a prompt than its chat template's opening.
     """
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     if not entries or not prompts or turn < 1:
@@ -87,6 +89,7 @@ def speed_table(results: Mapping[str, Sequence[Generation]], baseline: str) -> d
     return table
 
 
+@without_prefix_cache()
 @torch.inference_mode()
 def median_seconds(jobs: Mapping[Key, Callable[[], object]], device: torch.device, rounds: int) -> dict[Key, float]:
     """Time jobs that take turns. Each turn is an untimed call, which warms the caches, and then a timed one."""

@@ -42,6 +42,9 @@ class Generation:
     drafter_passes: Sequence[Draft] = field(
         default=(), repr=False, compare=False
     )  # a drafter's passes over a whole answer
+    top_logprobs: Sequence[dict[int, float]] = field(default=(), repr=False, compare=False)  # by id, likeliest first
+    prompt_tokens: int = field(default=0, repr=False)
+    cached_tokens: int = field(default=0, repr=False, compare=False)  # those of the prompt that were not read again
 
     @cached_property
     def history(self) -> list[Draft]:
@@ -166,6 +169,14 @@ class Detokenizer:
             text = self.task.tidy(text)
         return text.lstrip("\n") if hidden else text
 
+    def final_text(self, row: Row) -> str:
+        """Return as much of the text as no later pass can change."""
+        if row.finish_reason:
+            return self.text(row)
+        if self.task and type(self.task).tidy is not Task.tidy:  # it may rewrite the whole answer at the end
+            return ""
+        return without_begun_stop(self.text(row).rstrip("\ufffd"), self.request.stops)
+
     def unfinished_text(self, row: Row, tokens: list[int]) -> str:
         hidden = self.hidden_thought(row, tokens)
         text = self.decoded(row, tokens[hidden:], unfinished=True)
@@ -212,6 +223,9 @@ class Detokenizer:
             thinking=self.tokenizer.decode(row.tokens[:thought]).removeprefix(THINK).removesuffix(THINK_END).strip(),
             cut_short=self.request.matches and row.finish_reason == "length" and row.constraint is None,
             schema=self.request.schema,
+            top_logprobs=row.top_logprobs,
+            prompt_tokens=len(row.prompt) + len(row.suffix),
+            cached_tokens=row.reused,
             drafter_passes=row.drafter_passes,
         )
         if not self.request.calls_tools:

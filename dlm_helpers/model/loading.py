@@ -16,10 +16,11 @@ from ..drafter.files import DRAFTER_CONFIG, Target, load_drafter, shipped_drafte
 from ..pretrained.hub import is_published
 from ..pretrained.layouts import NO_OVERRIDES, Overrides, Pattern
 from ..pretrained.published import Published, load_published, whole_fingerprint
-from ..training.checkpoint import Checkpoint, load_checkpoint
+from ..training.checkpoint import Checkpoint, blank_network, load_checkpoint
 from ..training.defaults import recipe_for
 from ..training.recipe import Recipe
 from .model import Model
+from .quantized import int8_parts
 from .runners import Parts
 
 Source = str | os.PathLike[str]
@@ -27,7 +28,11 @@ OBJECTIVE_OF = {"causal": "ar", "block": "block", "full": "mdlm"}  # by a publis
 
 
 def parts_of(stored: Checkpoint, device: torch.device, dtype: torch.dtype) -> Parts:
-    network = stored.network().to(device, dtype)
+    if device.type == "meta":
+        with device:
+            network = blank_network(stored.config).requires_grad_(False)
+    else:
+        network = stored.network().to(device, dtype)
     return Parts(network, stored.tokenizer, stored.recipe, stored.training, stored.ngrams, prompts=stored.prompts)
 
 
@@ -66,13 +71,14 @@ def load_parts(
             "attention='full' for an MDLM, or attention='block' for a BD3LM"
         )
     parts = Parts(published.network, published.tokenizer, recipe_of(published), {})
-    return replace(parts, name=published.name, fingerprint=published.fingerprint)
+    return replace(parts, name=published.name, fingerprint=published.fingerprint, files=published.files)
 
 
 def target_of(parts: Parts) -> Target:
     if not parts.recipe.causal:
         raise ValueError(f"{parts.name} is not a causal model, so it cannot verify a drafter's drafts")
-    whole = cache(lambda: parts.fingerprint if parts.training else whole_fingerprint(parts.network))
+    known = parts.fingerprint if parts.training else parts.whole_fingerprint
+    whole = cache(lambda: known or whole_fingerprint(parts.network))
     return Target(parts.name, parts.network, parts.tokenizer, parts.fingerprint, whole)
 
 
@@ -113,7 +119,13 @@ def load(
     for name, value in (("drafter", drafter), ("base", base)):
         if value is not None and not isinstance(value, str | os.PathLike):
             raise ValueError(f"{name} must be a folder, not {value!r}")
-    parts = load_parts(source, chosen, None if int8 else dtype, base, revision, overrides)
+    if int8:
+        # The floats may be loaded much later, when the working directory has changed.
+        source_now = source if is_hub_name(source) else find_checkpoint(source).resolve()
+        base_now = base if base is None or is_hub_name(base) else Path(base).expanduser().resolve()
+        parts = int8_parts(lambda on: load_parts(source_now, on, None, base_now, revision, overrides))
+    else:
+        parts = load_parts(source, chosen, dtype, base, revision, overrides)
     target = target_of(parts) if parts.recipe.causal else None
     if folder := usual_drafter(source, parts, target) if drafter is None else Path(drafter).expanduser():
         parts = replace(parts, drafter=load_drafter(folder, target or target_of(parts)))

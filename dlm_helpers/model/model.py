@@ -3,10 +3,10 @@
 import os
 import pickle
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,9 +29,11 @@ from ..transformer import CompiledRunner, GraphRunner
 from .constraints import Constraints
 from .decoders import Decoders
 from .generation import CUT_SHORT, Detokenizer, Frame, Generation
-from .prompts import Prompt, PromptEncoder, as_prompts
+from .prefixes import PrefixCache
+from .prompts import Prompt, PromptEncoder, as_prompts, is_conversation
 from .request import Request, warn_caller
 from .runners import Parts, decoders_view, in_batches, int8_runner, runner_for
+from .stream import Stream
 
 LONGEST_SCORED = 1024  # tokens in a window
 FINISHED = object()
@@ -44,25 +46,25 @@ class Job(NamedTuple):
     rows: list[Row]
     sampler: Sampler
     detokenizer: Detokenizer
+    reuses_prefixes: bool = False
 
 
 class Model:
     """Generates and scores text with a network and its tokenizer. Get one from `load` or `train`."""
 
     def __init__(self, parts: Parts, device: torch.device, compile: bool = False, int8: bool = False) -> None:
-        self.network = parts.network
         self.tokenizer = parts.tokenizer
-        self.recipe = recipe = parts.recipe
+        self.recipe = parts.recipe
         self.training = parts.training
         self.drafter = parts.drafter
         self.task = parts.task
         self.device = device
         self.dtype = torch.int8 if int8 else parts.network.embedding.dtype
 
-        self.network.full_attention = recipe.full_attention
-        self.network.block_size = recipe.block_size if recipe.method.attention == "block" else None
         self._parts = parts
-        self._runner = int8_runner(parts) if int8 else runner_for(self.network, compile)
+        network = self._with_attention(parts.network)
+        self._runner = int8_runner(parts) if int8 else runner_for(network, compile)
+        self._prefixes = PrefixCache(parts.tokenizer, () if int8 else list(network.parameters()))
         self.runner = decoders_view(self._runner, parts)  # what `decode` takes
 
         self._prompts = PromptEncoder(parts)
@@ -70,13 +72,24 @@ class Model:
         self._decoders = Decoders(parts)
         self.traits = self._decoders.traits
 
+    def _with_attention(self, network: Any) -> Any:
+        network.full_attention = self.recipe.full_attention
+        network.block_size = self.recipe.block_size if self.recipe.method.attention == "block" else None
+        return network
+
+    @cached_property
+    def network(self) -> Any:
+        """Return the network in floats. An int8 model loads them when they are first needed."""
+        load_floats = self._parts.load_floats
+        return self._with_attention(load_floats()) if load_floats else self._parts.network
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.compiled or self.dtype == torch.int8:
             raise pickle.PicklingError("a compiled or int8 model cannot be pickled; call dlm.load in each worker")
         return Model, (self._parts, self.device)
 
     def __repr__(self) -> str:
-        count = sum(weight.numel() for weight in self.network.parameters())
+        count = sum(weight.numel() for weight in self._parts.network.parameters())
         origin = [f"from {self.recipe.pretrained}"] if self.recipe.pretrained else []
         origin += [f"trained on {self.training['data']['source']}"] if self.training else []
         origin += [f"with adapters of rank {self.recipe.lora}"] if self.recipe.lora else []
@@ -97,6 +110,24 @@ class Model:
         """Return whether compilation was asked for and no build has failed."""
         runner = self._runner
         return not runner.failed if isinstance(runner, CompiledRunner) else isinstance(runner, GraphRunner)
+
+    @property
+    def takes_messages(self) -> bool:
+        """Return whether it was made to answer messages, and not to continue text or to answer a task's prompt."""
+        chats = self.tokenizer.chats and not getattr(self.tokenizer, "looks_like_base", False)
+        return not self.task and (chats or self.traits.answers)
+
+    @property
+    def takes_history(self) -> bool:
+        """Return whether it can use a chat's earlier turns. Older checkpoints record only their data's columns."""
+        if not (self.takes_messages and self.traits.answers):
+            return self.tokenizer.chats and not self.task
+        data = self.training["data"]
+        return bool(data.get("has_history", "columns" not in data or data["columns"].keys() & {"messages", "history"}))
+
+    def forget(self) -> None:
+        """Drop the keys and values that are kept from earlier conversations."""
+        self._prefixes.prefixes = []
 
     def example_prompts(self, count: int = 5, seed: int = 0) -> list[str]:
         """Return held-out prompts in the language that a task's model learned."""
@@ -139,31 +170,35 @@ class Model:
         for row in rows:
             row.repetition_penalty = float(request.repetition_penalty)
             row.logprobs = [] if request.logprobs else None
+            row.top_count = int(request.top_logprobs)
             row.prediction = prediction
             if request.stops:
                 row.holds_stop = partial(job.detokenizer.holds_stop, row)
             if request.has_form and automaton is None:
                 row.grammar = self._constraints.grammar(request, row.prompt).fresh()
-        return job
+        # Our own small models read a prompt in a moment, so outside a chat they keep nothing.
+        worthwhile = bool(self.recipe.pretrained) or any(map(is_conversation, prompts))
+        return job._replace(reuses_prefixes=worthwhile and decoder.lossless)
 
-    def _passes(self, decoder: Decoder, rows: list[Row], sampler: Sampler) -> Iterator[None]:
+    def _passes(self, job: Job, rows: list[Row]) -> Generator[None, None, None]:
         """Run the passes. In int8, PyTorch keeps to one thread, since its idle ones would spin on the busy cores."""
-        passes = run_passes(self.runner, decoder, rows, sampler)
-        if self.dtype != torch.int8:
-            yield from passes
-            return
-        while True:
-            with one_thread():
-                if next(passes, FINISHED) is FINISHED:
-                    return
-            yield
+        passes = run_passes(self.runner, job.decoder, rows, job.sampler)
+        with self._prefixes.serving(rows) if job.reuses_prefixes and rows else nullcontext():
+            if self.dtype != torch.int8:
+                yield from passes
+                return
+            while True:
+                with one_thread():
+                    if next(passes, FINISHED) is FINISHED:
+                        return
+                yield
 
     def _run(self, job: Job, progress: bool = True) -> None:
-        batches = in_batches(job.rows, self.network, self.traits, job.decoder)
+        batches = in_batches(job.rows, self._parts.network, self.traits, job.decoder)
         bar = tqdm(total=len(job.rows), unit="prompt", delay=2) if progress and len(batches) > 1 else None
         with bar if bar is not None else nullcontext():
             for batch in batches:
-                for _ in self._passes(job.decoder, batch, job.sampler):
+                for _ in self._passes(job, batch):
                     pass
                 if bar is not None:
                     bar.update(len(batch))
@@ -174,11 +209,11 @@ class Model:
             warn_caller(CUT_SHORT, UserWarning)
         return results
 
-    def _frames(self, job: Job, with_drafter: bool = False) -> Iterator[Frame]:
+    def _frames(self, job: Job) -> Iterator[Frame]:
         (row,) = job.rows
-        for _ in self._passes(job.decoder, job.rows, job.sampler):
-            if with_drafter and row.drafter_passes:
-                began = time.perf_counter()
+        for _ in self._passes(job, job.rows):
+            began = time.perf_counter()
+            if row.drafter_passes:
                 yield from job.detokenizer.drafter_frames(row)
                 row.began += time.perf_counter() - began
             yield job.detokenizer.frame(row)
@@ -195,6 +230,7 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         logprobs: bool = False,
+        top_logprobs: int = 0,
         decoder: str | Decoder | None = None,
         effort: str | None = None,
         sliding_window: bool = False,
@@ -218,6 +254,7 @@ class Model:
             seed: None is fresh each time.
             stop: A string or a list. The text ends before the first match.
             logprobs: Keeps each token's log-probability, before any other option acts.
+            top_logprobs: Also keeps so many of the likeliest tokens in each one's place.
             decoder: One of the names in `self.decoders`, or a decoder object.
             effort: "instant", "low", "medium" or "high".
             sliding_window: Lets a text model go past its context, forgetting the oldest text.
@@ -239,15 +276,17 @@ class Model:
         results = self._results(job)
         return results if many else results[0]
 
-    def stream(self, prompt: Prompt = "", max_new_tokens: int | None = None, **options: Any) -> Iterator[str]:
-        """Yield the whole text after each pass, with ░ at open positions. It takes the keywords of `generate`."""
+    def stream(
+        self, prompt: Prompt = "", max_new_tokens: int | None = None, *, append: bool = False, **options: Any
+    ) -> Stream:
+        """Give the whole text after each pass, with ░ at open positions. It takes the keywords of `generate`.
+
+        With `append`, each item is only the final text that is new, which may be empty, and the items join to the
+        answer. At its end, the stream has the `generation`.
+        """
+        require_flags(append=append)
         job = self._start([prompt], Request(max_new_tokens=max_new_tokens, **options))
-
-        def texts() -> Iterator[str]:
-            yield from (frame.settled + frame.draft for frame in self._frames(job))
-            self._results(job)  # warns of an answer that was cut short
-
-        return texts()
+        return Stream(self._passes(job, job.rows), job.rows[0], job.detokenizer, lambda: self._results(job)[0], append)
 
     def watch(self, prompt: Prompt = "", max_new_tokens: int | None = None, **options: Any) -> Generation:
         """Answer one prompt as `generate` does, drawing each pass as it happens, in a notebook or a terminal.
@@ -257,7 +296,7 @@ class Model:
         from ..display.live import show
 
         job = self._start([prompt], Request(max_new_tokens=max_new_tokens, **options))
-        show(self._frames(job, with_drafter=True))
+        show(self._frames(job))
         return self._results(job)[0]
 
     def infill(

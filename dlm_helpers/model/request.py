@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ..decoding.base import Decoder
-from ..decoding.checks import is_number, require_flags
+from ..decoding.checks import is_number, require_count, require_flags
 from ..text.tools import Tool, as_choice, as_tools
+
+MOST_TOP_LOGPROBS = 20
 
 
 def warn_caller(message: str, kind: type[Warning]) -> None:
@@ -37,6 +39,7 @@ class Request:
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     logprobs: bool = False
+    top_logprobs: int = 0
 
     decoder: str | Decoder | None = None
     effort: str | None = None
@@ -55,6 +58,9 @@ class Request:
 
     def __post_init__(self) -> None:
         require_flags(logprobs=self.logprobs, sliding_window=self.sliding_window)
+        require_count("top_logprobs", self.top_logprobs, smallest=0, largest=MOST_TOP_LOGPROBS)
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
         switches = {"chat": self.chat, "thinking": self.thinking, "parallel_tool_calls": self.parallel_tool_calls}
         require_flags(**{name: value for name, value in switches.items() if value is not None})
         if self.unfamiliar not in ("refuse", "warn"):

@@ -1,12 +1,13 @@
 """Running a model's network for its decoders: on the fastest path, in batches that fit in memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ..common.devices import processor_name
-from ..common.hub import require_extra
 from ..common.shipped import cache_folder
 from ..decoding.base import Decoder, Traits
 from ..decoding.ngrams import NgramTable
@@ -40,6 +41,11 @@ class Parts:
     name: str = ""  # these two say which drafters belong to it
     fingerprint: str = ""
     prompts: Tensor = NO_PROMPTS  # as `Checkpoint` has them
+    files: frozenset[Path] = frozenset()  # of a published model's weights
+    # With stored int8 weights, `network` has only its embeddings, and these three stand in for the rest.
+    int8_folder: Path | None = None
+    whole_fingerprint: str = ""
+    load_floats: Callable[[], Any] | None = None
 
     @property
     def task(self) -> Task | None:
@@ -68,14 +74,9 @@ def runner_for(network: Transformer, compile: bool, block_size: int | None = Non
 
 
 def int8_runner(parts: Parts) -> Runner:
-    network = parts.network
-    if not isinstance(network, Transformer) or network.config.timed or network.config.learned_positions:
-        raise ValueError("dtype='int8' is for Llama-shaped models: not an encoder, SEDD, or one with learned positions")
-    require_extra("onnxruntime", "dtype='int8' needs")
     from ..transformer.fast.int8.runner import Int8Runner
 
-    opening = parts.tokenizer.opening if parts.recipe.causal else ()
-    return Int8Runner(network, opening=opening, taps=parts.drafter.config.taps if parts.drafter else ())
+    return Int8Runner(parts.network, taps=parts.drafter.config.taps if parts.drafter else (), folder=parts.int8_folder)
 
 
 def decoders_view(runner: Runner, parts: Parts) -> Any:

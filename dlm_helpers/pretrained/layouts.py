@@ -224,7 +224,7 @@ def named_parts(network: Transformer, family: str) -> Iterator[tuple[str, torch.
 def read_backbone(
     weights: Weights, config: TransformerConfig, family: str, device: torch.device, dtype: torch.dtype
 ) -> Transformer:
-    """Build the backbone, reading one tensor at a time into its place, so that the weights are never held twice."""
+    """Build the backbone, reading one tensor at a time into its place. On the device "meta", none is read."""
     with torch.device("meta"):
         network = Transformer(config, seed=None).requires_grad_(False).to(dtype)
     empty = {name: torch.empty(each.shape, dtype=dtype, device=device) for name, each in network.named_parameters()}
@@ -233,7 +233,7 @@ def read_backbone(
     redundant = ("inv_freq", "lm_head.weight")
     if unused := [name for name in weights.files if name not in parts and not name.endswith(redundant)]:
         raise ValueError(f"the weights in {weights.folder} have the unexpected tensor {min(unused)}")
-    for name, part in parts.items():
+    for name, part in parts.items() if device.type != "meta" else ():
         part.copy_(weights.read(name, tuple(part.shape)))
         if not all(extreme.isfinite() for extreme in part.aminmax()):
             raise ValueError(f"{name} in {weights.folder} holds values that are not finite in {dtype}")

@@ -1,23 +1,27 @@
 """Loads a published model and its tokenizer, and finds it again for the adapters that were trained on it."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ..common.cache import cached_folder, hash_files
 from ..common.files import read_json
 from ..common.hub import is_hub_name, require_extra
 from ..common.shipped import cache_folder
 from ..text import Tokenizer
 from ..transformer import Transformer, TransformerConfig
 from .encoder import ENCODERS, Encoder, EncoderConfig, quietly
-from .hub import CONFIG, TOKENIZERS, Weights, cached_model, download, download_model
+from .hub import CONFIG, FILES, TOKENIZERS, WEIGHTS, Weights, cached_model, download, download_model
 from .layouts import (
     FAMILIES,
     NO_OVERRIDES,
@@ -49,6 +53,7 @@ class Published:
     family: Family
     fingerprint: str  # of a few weights, at any precision. `whole_fingerprint` covers all
     revision: str | None = None  # the hub's commit
+    files: frozenset[Path] = frozenset()  # of its weights
 
     @property
     def causal(self) -> bool:
@@ -119,7 +124,7 @@ def read_mask_id(hf: Any, settings: Settings, vocab_size: int) -> int:
     return mask
 
 
-def read_tokenizer(folder: Path, settings: Settings, family: Family, vocab_size: int) -> PublishedTokenizer:
+def convert_tokenizer(folder: Path, settings: Settings, family: Family, vocab_size: int) -> PublishedTokenizer:
     hf = read_hf_tokenizer(folder, settings["model_type"])
     denoises = family.attention != "causal"
     generation = folder / "generation_config.json"
@@ -147,6 +152,24 @@ def read_tokenizer(folder: Path, settings: Settings, family: Family, vocab_size:
     starts_text = hf("a").input_ids[:1] == [start] or settings["model_type"] == "Dream"
     ids = SpecialIds(vocab_size=vocab_size, ends=ends, start=start, starts_text=starts_text, mask=mask)
     return PublishedTokenizer(hf.backend_tokenizer.to_str(), ids, read_template(hf))
+
+
+def read_tokenizer(folder: Path, settings: Settings, family: Family, vocab_size: int) -> PublishedTokenizer:
+    """Read a tokenizer through the cache, since `transformers` takes seconds to import all that it needs for one."""
+    convert = partial(convert_tokenizer, folder, settings, family, vocab_size)
+
+    def write(entry: Path) -> None:
+        tokenizer = convert()
+        template = tokenizer.template and asdict(tokenizer.template)
+        stored = {"source": tokenizer.to_json(), "ids": asdict(tokenizer.ids), "template": template}
+        (entry / "tokenizer.json").write_bytes(json.dumps(stored).encode())
+
+    files = hash_files(path for pattern in FILES if pattern != WEIGHTS for path in folder.glob(pattern))
+    if not (entry := cached_folder((files, settings, family, vocab_size, version("transformers")), write)):
+        return convert()
+    stored = read_json(entry / "tokenizer.json")
+    template = stored["template"] and ChatTemplate(**stored["template"])
+    return PublishedTokenizer(stored["source"], SpecialIds(**stored["ids"]), template)
 
 
 def read_encoder_config(folder: Path, settings: Settings) -> tuple[EncoderConfig, PublishedTokenizer]:
@@ -229,7 +252,7 @@ def load_published(
     commit = folder.name if is_hub_name(source) else None  # the cache names a snapshot after it
     last = list(named_parts(network, family.layers))[-4:]
     fingerprint = partial_hash(weights.read(key, tuple(part.shape)) for key, part in last)
-    return Published(name, network, tokenizer, family, fingerprint, commit)
+    return Published(name, network, tokenizer, family, fingerprint, commit, frozenset(weights.files.values()))
 
 
 def with_mask(published: Published, shifted: bool) -> Published:

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -29,7 +29,22 @@ def without_gradients(call: Callable[Arguments, Tensor]) -> Callable[Arguments, 
     return chosen
 
 
-class BatchSession:
+class CachedSession:
+    """Lets a session hand its keys and values on to a later one."""
+
+    buffers: Any  # each layer's keys and then its values, (B, G, S, K)
+
+    def save(self, length: int) -> dict[str, Tensor]:
+        """Return a copy of the first row's cache, up to position `length`."""
+        return {"cache": torch.stack([buffer[0, :, :length] for buffer in self.buffers])}
+
+    def restore(self, tokens: list[int], saved: dict[str, Tensor]) -> None:
+        """Give every row the saved cache of `tokens`, as if it had read them."""
+        for buffer, known in zip(self.buffers, saved["cache"], strict=True):
+            buffer[:, :, : len(tokens)] = known
+
+
+class BatchSession(CachedSession):
     """Holds the KV cache of a batch. It drops finished rows, and attends only to slots in use.
 
     `step` is a `StaticStep`, as it is or compiled.
@@ -93,7 +108,7 @@ class BatchSession:
         self.kept = self.kept[:count]
 
 
-class SoloSession:
+class SoloSession(CachedSession):
     """Holds the KV cache of one row. It is tuned for eager execution, with slices and no mask for a single token."""
 
     def __init__(self, network: Transformer, for_one_token: Transformer, slots: int, block_size: int = 1) -> None:
@@ -104,6 +119,7 @@ class SoloSession:
         self.for_several = (network, network.output_weight)
         self.encodings = encoding_table(config, slots, network.embedding.device)
         buffers = network.embedding.new_empty(config.layers, 2, 1, config.kv_heads, slots, config.head_width)
+        self.buffers = buffers.flatten(0, 1)
         self.caches = [LayerCache(keys, values) for keys, values in buffers]
         self.biases = network.embedding.new_tensor([0, -torch.inf]).unbind()  # of a key that is seen, or hidden
 
@@ -179,9 +195,14 @@ class Runner:
 class ShiftedSession:
     """Gives each noisy position the logits of the token before it, since a shifted model predicts the next one."""
 
-    def __init__(self, session: Callable[..., Tensor], rows: int) -> None:
+    def __init__(self, session: Any, rows: int) -> None:
         self.session = session
         self.texts: list[list[int]] = [[] for _ in range(rows)]
+        self.save = session.save
+
+    def restore(self, tokens: list[int], saved: dict[str, Tensor]) -> None:
+        self.session.restore(tokens, saved)
+        self.texts = [tokens.copy() for _ in self.texts]
 
     def __call__(
         self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1, **tree: list[list[int]]

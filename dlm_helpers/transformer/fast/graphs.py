@@ -3,6 +3,7 @@
 The decoding loop still reads each pass's tokens back to the host.
 """
 
+import copy
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from ..attention import shapes_are_few
 from ..backbone import Transformer
-from ..session import Runner
+from ..session import CachedSession, Runner
 from ..steps import StaticStep, plan_pass
 
 Function = Callable[..., Tensor]
@@ -54,11 +55,21 @@ class Replayed:
                 return graph, slots, self.function(*slots)
 
 
-def with_own_cache(step: StaticStep, rows: int) -> Function:
-    """Return `step` as a function of its plan and the wanted columns alone, which attends to every slot."""
-    buffers = step.new_buffers(rows)
-    seen = torch.arange(step.slots, device=step.encodings.device)
-    return lambda plan, wanted: step.forward(plan, seen, wanted, *buffers)
+class GraphSession(CachedSession):
+    """Holds a cache, and the captured step that writes to it. The step attends to every slot."""
+
+    def __init__(self, step: StaticStep, rows: int, capture: Callable[[Function], Function], block_size: int) -> None:
+        self.buffers = buffers = step.new_buffers(rows)
+        self.block_size = block_size
+        self.spare = step.slots - 1
+        self.count_to = cache(partial(torch.arange, device=step.encodings.device))
+        seen = self.count_to(step.slots)
+        self.step = capture(lambda plan, wanted: step.forward(plan, seen, wanted, *buffers))
+
+    def __call__(self, tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
+        plan = plan_pass(tokens, starts, noisy, bucket(max(keep, *map(len, tokens))), self.spare, self.block_size)
+        wanted = self.count_to(-bucket(keep), 0)
+        return self.step(plan.to(wanted.device), wanted)[:, -keep:]
 
 
 class GraphRunner(Runner):
@@ -75,20 +86,14 @@ class GraphRunner(Runner):
         super().__init__(network, block_size)
         self.capture = capture
         self.stateless = capture(self.whole_pass)
-        self.idle: dict[tuple[int, int], list[Function]] = defaultdict(list)
-        self.count_to = cache(partial(torch.arange, device=network.embedding.device))
+        self.idle: dict[tuple[int, int], list[GraphSession]] = defaultdict(list)
 
-    def open(self, rows: int, length: int) -> Function:
+    def open(self, rows: int, length: int) -> GraphSession:
         idle = self.idle[rows, slots := self.slots(length)]
-        device = self.network.embedding.device
-        step = idle.pop() if idle else self.capture(with_own_cache(StaticStep(self.network, slots), rows))
-
-        def session(tokens: list[list[int]], starts: list[int], noisy: int = 0, keep: int = 1) -> Tensor:
-            padded = bucket(max(keep, *map(len, tokens)))
-            plan = plan_pass(tokens, starts, noisy, padded, slots - 1, self.block_size or 1).to(device)
-            return step(plan, self.count_to(-bucket(keep), 0))[:, -keep:]
-
-        weakref.finalize(session, idle.append, step)
+        if not idle:
+            idle.append(GraphSession(StaticStep(self.network, slots), rows, self.capture, self.block_size or 1))
+        session = copy.copy(owner := idle.pop())
+        weakref.finalize(session, idle.append, owner)
         return session
 
     def denoise(self, xt: Tensor, t: Tensor | None = None) -> Tensor:

@@ -7,7 +7,6 @@ That order is ONNX Runtime's own, so the tests check it.
 Shapes: B rows, L tokens, S cache slots, D width, K head width, N tokens whose logits are wanted.
 """
 
-from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -37,9 +36,9 @@ def cache_names(layers: int) -> list[str]:
 
 
 class PassGraph(Graph):
-    """Builds the graph, whose outputs are `logits` (N, V), the caches, and the rotated output of the layers `taps`."""
+    """Builds the graph, whose outputs are `logits` (N, V) and the caches. `layerN` names a layer's rotated output."""
 
-    def __init__(self, network: Transformer, taps: Sequence[int], unsigned_weights: bool) -> None:
+    def __init__(self, network: Transformer, unsigned_weights: bool) -> None:
         super().__init__(unsigned_weights)
         config = self.config = network.config
         self.no_gain = self.constant(np.ones(config.width))
@@ -53,7 +52,7 @@ class PassGraph(Graph):
 
         caches = cache_names(config.layers)
         self.inputs = INPUTS | dict.fromkeys(caches, TensorProto.FLOAT)
-        self.outputs = ["logits", *(f"new_{name}" for name in caches), *(f"layer{index}" for index in taps)]
+        self.outputs = ["logits", *(f"new_{name}" for name in caches)]
 
     def normed_product(self, x: str, weight: Tensor, name: str | None = None) -> str:
         normed = self.op("RMSNormalization", x, self.no_gain, epsilon=self.config.norm_eps)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from .weights import LARGEST, quantize
@@ -85,15 +86,25 @@ class Graph:
         return bytes(helper.make_model(graph, opset_imports=versions, ir_version=10).SerializeToString())
 
 
-def start(serialized: bytes, matrices: dict[str, np.ndarray], threads: int) -> Any:
+def with_outputs(serialized: bytes, names: Sequence[str]) -> bytes:
+    """Make more of a graph's values outputs. Joining two protobuf messages merges them."""
+    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names]
+    return serialized + bytes(ModelProto(graph=GraphProto(output=outputs)).SerializeToString())
+
+
+def start(serialized: bytes, matrices: dict[str, np.ndarray] | Path, threads: int) -> Any:
+    """Start ONNX Runtime on a graph, with its matrices in memory or each in a file of its name."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # The graph is written as it should run, and a rewrite could change the order of a sum.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # it would plan again for every new shape
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave their cores
-    values = [onnxruntime.OrtValue.ortvalue_from_numpy(matrix) for matrix in matrices.values()]
-    options.add_external_initializers(list(matrices), values)
+    if isinstance(matrices, Path):
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(matrices))
+    else:
+        values = [onnxruntime.OrtValue.ortvalue_from_numpy(matrix) for matrix in matrices.values()]
+        options.add_external_initializers(list(matrices), values)
     return onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
 
 

@@ -1,6 +1,7 @@
 """Running the int8 graph for a decoder, with a KV cache that the graph writes in place."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,10 +11,11 @@ from ... import Runner, Transformer
 from ...config import encoding_table
 from ...steps import visibility
 from .graph import PassGraph, cache_names
-from .operators import signed_weights_saturate, start
+from .operators import signed_weights_saturate, start, with_outputs
 from .weights import rotate_stream
 
 Rows = list[list[int]]
+GRAPH = "pass.onnx"
 SLOTS_AT_ONCE = 32  # the cache grows by so many, since attention reads all of it
 PIECE = 256  # a longer prompt is read in pieces, since attention's memory grows with the square of a pass
 NARROWEST = 2  # a single query would get a kernel of its own, which adds in another order
@@ -37,10 +39,7 @@ class Int8Session:
         self.drop_finished(tokens)
         rows = [tokens[b] for b in self.kept]
         firsts = np.array([starts[b] for b in self.kept])
-        spared = max(noisy, keep)  # these are read in the last piece, and never taken from the opening
-        if not firsts.any() and (known := self.take_opening(rows, spared)):
-            rows = [row[known:] for row in rows]
-            firsts += known
+        spared = max(noisy, keep)  # these are read in the last piece
         while max(map(len, rows)) > PIECE + spared and not self.runner.block_size:
             pieces = [row[:-spared][:PIECE] for row in rows]
             self.run(pieces, firsts, 0, np.zeros((len(rows), 1), int))
@@ -66,23 +65,24 @@ class Int8Session:
         if finished:
             self.bind_cache()
 
-    def take_opening(self, rows: Rows, spared: int) -> int:
-        """If all rows begin with the runner's opening, cache its keys and values, and return its length."""
-        opening = self.runner.opening
-        length = len(self.runner.opening)
-        if not opening or not all(row[:-spared][:length] == opening for row in rows):
-            return 0
-        self.use_cache(self.runner.opening_cache, max(map(len, rows)) + NARROWEST)
-        if self.runner.taps:
-            self.states = dict.fromkeys(self.kept, self.runner.opening_states)
-        return length
+    def save(self, length: int) -> dict[str, Tensor]:
+        """Return the first row's cache, up to position `length`. The session must not be used again."""
+        own = torch.from_numpy(self.cache[:, :1, :length])
+        return {"cache": own if 2 * length > self.cache.shape[2] else own.clone()}
 
-    def use_cache(self, known: np.ndarray, slots: int) -> None:
-        """Copy what is `known` into a new cache of at least `slots`."""
-        layers, _, length, width = known.shape
-        self.cache = np.zeros((layers, len(self.kept), -(-slots // SLOTS_AT_ONCE) * SLOTS_AT_ONCE, width), np.float32)
-        self.cache[:, :, :length] = known
-        self.bind_cache()
+    def restore(self, tokens: list[int], saved: dict[str, Tensor]) -> None:
+        """Give every row the saved cache of `tokens`, in new buffers with room for a short message."""
+        self.cache = saved["cache"].numpy()
+        self.reserve(len(tokens) + SLOTS_AT_ONCE)
+
+    def reserve(self, slots: int) -> None:
+        """Copy the cache into a larger one, if it has fewer than `slots`."""
+        layers, _, length, width = (known := self.cache).shape
+        if slots > length:
+            rounded = -(-slots // SLOTS_AT_ONCE) * SLOTS_AT_ONCE
+            self.cache = np.zeros((layers, len(self.kept), rounded, width), np.float32)
+            self.cache[:, :, :length] = known
+            self.bind_cache()
 
     def bind_cache(self) -> None:
         """Bind each buffer as both an input and an output, so that the graph writes it in place."""
@@ -104,8 +104,7 @@ class Int8Session:
         runner = self.runner
         B = len(rows)
         L = max(runner.narrowest, *map(len, rows))
-        if (needed := int(starts.max()) + L) > self.cache.shape[2]:
-            self.use_cache(self.cache, needed)
+        self.reserve(needed := int(starts.max()) + L)
         ids = torch.tensor([row + [0] * (L - len(row)) for row in rows])
         positions = starts[:, None] + np.arange(L)
         sees = np.full((B, 1, L, self.cache.shape[2]), -np.inf, np.float32)
@@ -137,30 +136,38 @@ class Int8Session:
         return logits.view(B, columns.shape[1], -1)
 
 
+def quantized(network: Transformer) -> tuple[bytes, dict[str, np.ndarray]]:
+    """Return the graph of a pass, and the int8 matrices that it names."""
+    with torch.no_grad():
+        graph = PassGraph(network, unsigned_weights=signed_weights_saturate())
+    return graph.serialized(graph.inputs, graph.outputs), graph.matrices
+
+
+def save_quantized(network: Transformer, folder: Path) -> None:
+    """Write the graph and its matrices, for this kind of processor, as the files that `Int8Runner` maps."""
+    graph, matrices = quantized(network)
+    (folder / GRAPH).write_bytes(graph)
+    for name, matrix in matrices.items():
+        (folder / name).write_bytes(matrix.data)
+
+
 class Int8Runner(Runner):
     """Runs a network in int8, from its own copy of the matrices, which later changes to the network do not reach.
 
-    The keys and values of an `opening`, such as a chat template's, are computed once for all prompts.
-    A drafter reads the layers `taps`.
+    A drafter reads the layers `taps`. With a `folder` from `save_quantized`, the network needs only its embedding.
     """
 
     narrowest = NARROWEST  # 1 halves the work of a large batch, where the last bit does not matter
 
     def __init__(
-        self, network: Transformer, block_size: int | None = None, opening: Sequence[int] = (), taps: Sequence[int] = ()
+        self, network: Transformer, block_size: int | None = None, taps: Sequence[int] = (), folder: Path | None = None
     ) -> None:
         super().__init__(network, block_size)
-        with torch.no_grad():
-            graph = PassGraph(network, taps, unsigned_weights=signed_weights_saturate())
-        self.runtime = start(graph.serialized(graph.inputs, graph.outputs), graph.matrices, torch.get_num_threads())
         self.taps = list(taps)
-        self.opening: list[int] = []
-        if opening:
-            session = self.open(1, len(opening))
-            session([list(opening)], [0])
-            self.opening = list(opening)
-            self.opening_cache = session.cache[:, :, : len(opening)]
-            self.opening_states = session.states.get(0, torch.empty(0))
+        graph, matrices = ((folder / GRAPH).read_bytes(), folder) if folder else quantized(network)
+        self.runtime = start(
+            with_outputs(graph, [f"layer{index}" for index in taps]), matrices, torch.get_num_threads()
+        )
 
     def open(self, rows: int, length: int) -> Int8Session:
         return Int8Session(self, rows)
