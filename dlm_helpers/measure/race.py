@@ -4,14 +4,14 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
 
 from ..common.devices import synchronize
-from ..common.printing import with_range
+from ..common.printing import format_interval
+from ..decoding.checks import is_number
 from ..model.generation import Generation
 from ..model.prefixes import without_prefix_cache
 
@@ -106,17 +106,18 @@ def median_seconds(jobs: Mapping[Key, Callable[[], object]], device: torch.devic
 
 
 MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {  # each one's heading and form
-    "speedup": ("Speed over AR", lambda interval: with_range(interval, ".2f", "x")),
+    "speedup": ("Speed over AR", lambda interval: format_interval(interval, ".2f", "x")),
     "tokens_per_second": ("Tokens/s", "{:,.0f}".format),
     "bytes_per_second": ("Bytes/s", "{:,.0f}".format),
     "tokens_per_pass": ("Tokens/pass", "{:.1f}".format),
     "seconds_to_first_text": ("First text, ms", lambda seconds: f"{1000 * seconds:.1f}"),
-    "accuracy": ("Correct", lambda interval: with_range(interval, ".1%")),
-    "judge_bits_per_byte": ("Judge's bits/byte", lambda interval: with_range(interval, ".2f")),
+    "accuracy": ("Correct", lambda interval: format_interval(interval, ".1%")),
+    "judge_bits_per_byte": ("Judge's bits/byte", lambda interval: format_interval(interval, ".2f")),
     "repeated": ("Repeated", "{0[0]:.0%}".format),
     "unique": ("Unique", "{0[0]:.0%}".format),
     "copied": ("Copied", "{0[0]:.0%}".format),
 }
+SINGLE_NUMBERS = {"tokens_per_second", "bytes_per_second", "tokens_per_pass", "seconds_to_first_text"}
 
 
 def describe_row(row: Mapping[str, Any], others: bool = False) -> dict[str, str]:
@@ -124,7 +125,9 @@ def describe_row(row: Mapping[str, Any], others: bool = False) -> dict[str, str]
     cells = {}
     rest = dict(row)
     for key, (heading, form) in MEASURES.items():
-        with suppress(KeyError, TypeError, ValueError, IndexError):  # absent, or not of the usual kind
-            cells[heading] = form(row[key]) if not isinstance(row[key], str) else row[key]
+        value = row.get(key)
+        is_interval = isinstance(value, list | tuple) and len(value) == 3 and all(map(is_number, value))
+        if isinstance(value, str) or (is_number(value) if key in SINGLE_NUMBERS else is_interval):
+            cells[heading] = value if isinstance(value, str) else form(value)
             del rest[key]
     return cells | rest if others else cells

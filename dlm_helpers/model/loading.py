@@ -16,7 +16,7 @@ from ..drafter.files import DRAFTER_CONFIG, Target, load_drafter, shipped_drafte
 from ..pretrained.hub import is_published
 from ..pretrained.layouts import NO_OVERRIDES, Overrides, Pattern
 from ..pretrained.published import Published, load_published, whole_fingerprint
-from ..training.checkpoint import Checkpoint, blank_network, load_checkpoint
+from ..training.checkpoint import Checkpoint, empty_network, load_checkpoint
 from ..training.defaults import recipe_for
 from ..training.recipe import Recipe
 from .model import Model
@@ -30,7 +30,7 @@ OBJECTIVE_OF = {"causal": "ar", "block": "block", "full": "mdlm"}  # by a publis
 def parts_of(stored: Checkpoint, device: torch.device, dtype: torch.dtype) -> Parts:
     if device.type == "meta":
         with device:
-            network = blank_network(stored.config).requires_grad_(False)
+            network = empty_network(stored.config).requires_grad_(False)
     else:
         network = stored.network().to(device, dtype)
     return Parts(network, stored.tokenizer, stored.recipe, stored.training, stored.ngrams, prompts=stored.prompts)

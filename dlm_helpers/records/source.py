@@ -1,4 +1,4 @@
-"""Where a user's data is, and its records in order. Text, CSV, JSON Lines and Parquet are read a piece at a time."""
+"""`Data` names a user's data, and yields its records. Text, CSV, JSON Lines and Parquet are read piece by piece."""
 
 import os
 import re
@@ -10,24 +10,31 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..common.hub import is_hub_name, settle_progress_bars
-from ..common.settings import make_plain
+from ..common.hub import import_tqdm_quietly, is_hub_name
+from ..common.settings import convert_numpy_fields
 from ..tasks.base import SPLITS
 from ..text.files import opened_text, plain_suffix
 from ..text.messages import plain
-from .columns import SHAPES, USUAL_NAMES, Named
+from .columns import LAYOUTS, USUAL_NAMES, DataMismatch, Named
 from .folders import by_split, data_files, is_binary, is_table, splits_named_in, without_unnamed
-from .rows import Pair, as_first_read, cells_in, records_in
-from .tables import READERS, PlacedRows, parquet_rows, with_class_names, without_filled_keys
+from .rows import Pair, cells_in, cells_of_reader_1, records_in
+from .tables import READERS, PlacedRows, parquet_rows, with_class_names, without_arrow_nulls
 
 PIECE = 2**16  # characters
-READER = 3  # the version of the rules for reading, which a run records
+
+# The version of the rules for reading. A run records its own, and continues under it on the same text.
+# Version 2 added the data's own splits, class names, history, labels, the weights of turns, and tool calls.
+# Version 3 added the columns of tools, messages as JSON in a cell, and the refusal of data that could be misread.
+READER = 3
 
 Item = Pair | tuple[str, bool]  # a pair, or a piece of text and whether its document ends there
 
 
 def in_pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """One document, cut after a word where there is one, so that the pieces have the tokens of the whole."""
+    """Yield the pieces of one document, each with whether it is the last.
+
+    Cuts fall after a word where possible, so that the pieces have the same tokens as the whole.
+    """
     held = ""
     for chunk in chunks:
         held = held + chunk
@@ -61,33 +68,34 @@ def rows_of(table: Any, reader: int) -> Iterable[Any]:
 
 @dataclass(frozen=True)
 class Data:
-    """A file, a folder, a hub name, a data set, a DataFrame or a list of rows, with what cannot be guessed about it."""
+    """Names a file, a folder, a hub data set, a `Dataset`, a DataFrame or a list of rows, and how to read it."""
 
     source: Any = None
     _: KW_ONLY
-    text: str | int | None = None  # these four name columns, or number them if there is no header
+    text: str | int | None = None  # this and the next three: a column's name, or its number if there is no header
     prompt: str | int | None = None
     answer: str | int | None = None
     messages: str | int | None = None
     files: str | Sequence[str | os.PathLike[str]] | None = None  # patterns, such as "*.md", for the files of a folder
-    config: str | None = None  # these two are for a hub name
+    config: str | None = None  # this and `split` are for a hub name
     split: str | None = None
-    validation: Any = None  # these two are further sources, or splits of a hub name or a DatasetDict
+    validation: Any = None  # this and `test`: another source, or a split of a hub name or a DatasetDict
     test: Any = None
     _reader: int = field(default=READER, repr=False)
-    _columns: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)  # as found
+    # What the last reading found, and what has already been printed about this data.
+    _columns: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     _file_names: dict[str, list[str]] = field(default_factory=dict, init=False, repr=False, compare=False)  # by split
     _shown: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
     _reported: Counter[str] = field(default_factory=Counter, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        make_plain(self)
+        convert_numpy_fields(self)
         if isinstance(self.source, list | tuple) and self.source and isinstance(self.source[0], os.PathLike):
             object.__setattr__(self, "files", [Path(path).expanduser().absolute() for path in self.source])
             object.__setattr__(self, "source", None)
         if self.source is None and self.files:
             object.__setattr__(self, "source", Path())
-        if not any(self._named.keys() <= set(shape) for shape in SHAPES):
+        if not any(self._named.keys() <= set(layout) for layout in LAYOUTS):
             raise ValueError("name the column of text, or of messages, or those of prompt and answer; not a mixture")
         if not isinstance(self.source, os.PathLike | Iterable) or isinstance(self.source, Iterator | bytes):
             kind = type(self.source).__name__
@@ -108,39 +116,37 @@ class Data:
 
     @property
     def name(self) -> str:
-        """With no path of this machine in it."""
+        """Return a name to show and to store, which has no path of this machine in it."""
         if self._path:
             return self._path.resolve().name if self._path.is_dir() else self._path.name
         return self.source if isinstance(self.source, str) else f"a {type(self.source).__name__}"
 
     def would_read(self, folder: Path) -> bool:
-        """Whether a run's files in `folder` would become part of this data."""
+        """Return whether a run's files in `folder` would become part of this data."""
         inside = self._path and not self.files and folder.resolve().is_relative_to(self._path.resolve())
         return bool(inside) or any(each.would_read(folder) for each in self._held_out.values())
 
     @cached_property
     def _loaded(self) -> Any:
-        """The rows, or a dictionary of splits, or None if they are ours to read from files."""
+        """Return the rows or a dictionary of splits, or None for files that this package parses itself."""
         path = self._path
         if path and not any((path / name).is_file() for name in ("state.json", "dataset_dict.json")):
             return None
         if not (path or isinstance(self.source, str)):
             return self.source
-        settle_progress_bars()
+        import_tqdm_quietly()
         import datasets
 
         try:
-            return (
-                datasets.load_from_disk(path)
-                if path
-                else datasets.load_dataset(self.source, self.config, split=self.split)
-            )
+            if path:
+                return datasets.load_from_disk(path)
+            return datasets.load_dataset(self.source, self.config, split=self.split)
         except (OSError, RuntimeError) as error:
             raise ConnectionError(f"{self.name} is not a file here, and could not be loaded: {error}") from None
 
     @cached_property
     def _held_out(self) -> dict[str, "Data"]:
-        """`validation` and `test`, with this data's columns."""
+        """Return the sources that `validation` and `test` give, with this data's columns."""
         found = {}
         for split in SPLITS[1:]:
             given = getattr(self, split)
@@ -161,7 +167,7 @@ class Data:
         return isinstance(self._loaded, Mapping) and given in self._loaded
 
     def _own_splits(self, left_out: Counter[str]) -> dict[str, Any]:
-        """Of the rows that `_loaded` has."""
+        """Return the loaded rows by split."""
         loaded = self._loaded
         if not isinstance(loaded, Mapping):
             if self.split and not is_hub_name(self.source):
@@ -179,6 +185,7 @@ class Data:
         return {split: loaded[name] for split, name in names.items()}
 
     def _own_files(self, left_out: Counter[str]) -> dict[str, list[Path]]:
+        """Return the files to parse, by split."""
         assert self._path
         if self.split:
             raise ValueError("split= belongs to a hub name or a DatasetDict; for a folder, use files=")
@@ -196,16 +203,17 @@ class Data:
         return found
 
     def _from_rows(self, rows: PlacedRows, left_out: Counter[str], by_arrow: bool = False) -> Iterator[Item]:
+        """Yield the records of rows. With `by_arrow`, the nulls that Arrow fills in are removed first."""
         named = self._named
         for place, row in rows:
             try:
-                row = without_filled_keys(plain(row)) if by_arrow and self._reader > 2 else row
+                row = without_arrow_nulls(plain(row)) if by_arrow and self._reader > 2 else row
                 columns, cells = cells_in(row, named, left_out, self._reader)
                 self._columns.update(columns)
-                cells = cells if self._reader > 1 else as_first_read(columns, cells)
+                cells = cells if self._reader > 1 else cells_of_reader_1(columns, cells)
                 records = list(records_in(cells, left_out, self._reader))
             except ValueError as error:
-                raise ValueError(f"{place}: {error}") from None
+                raise DataMismatch(f"{place}: {error}") from None
             for record in records:
                 yield from [record] if isinstance(record, Pair) else in_pieces([record])
 
@@ -214,12 +222,12 @@ class Data:
             raise ValueError(f"{path} is neither text nor a table; unpack it, or save it as text, CSV or JSON Lines")
         if is_table(path):
             reader = READERS[plain_suffix(path)]
-            reader = (
-                partial(parquet_rows, class_names=False) if reader is parquet_rows and self._reader == 1 else reader
-            )
-            return self._from_rows(reader(path, self._named, left_out), left_out, plain_suffix(path) == ".parquet")
+            by_arrow = reader is parquet_rows
+            if by_arrow and self._reader == 1:
+                reader = partial(parquet_rows, class_names=False)
+            return self._from_rows(reader(path, self._named, left_out), left_out, by_arrow)
         if self._named:
-            raise ValueError(f"{path} has no columns, since its name does not end in {', '.join(READERS)}")
+            raise DataMismatch(f"{path} has no columns, since its name does not end in {', '.join(READERS)}")
         return text_file(path)
 
     def _from_table(self, table: Any, left_out: Counter[str]) -> Iterator[Item]:
@@ -230,7 +238,9 @@ class Data:
         return self._from_rows(placed, left_out, by_arrow=has_features or hasattr(table, "iloc"))
 
     def read_splits(self, left_out: Counter[str]) -> dict[str, Iterator[Item]]:
-        """The training split, and those others that it has. What is passed over is counted in `left_out`."""
+        """Return the records of the training split, and of any others. Count what is skipped in `left_out`."""
+        self._columns.clear()
+        self._file_names.clear()
         found: dict[str, Iterator[Item]]
         if self._loaded is None:
             read = partial(self._from_file, left_out=left_out)
@@ -244,7 +254,7 @@ class Data:
         return found
 
     def read(self, left_out: Counter[str]) -> Iterator[Item]:
-        """All its records, whatever their splits."""
+        """Yield all the records, whatever their splits."""
         return chain.from_iterable(self.read_splits(left_out).values())
 
 

@@ -1,4 +1,4 @@
-"""A recipe's run: what its network minimises, how it is evaluated, and the checkpoint that it leaves."""
+"""Training a model by a recipe: the weights that it starts from, its loss, its evaluation and its checkpoint."""
 
 import hashlib
 import inspect
@@ -12,33 +12,126 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common.devices import Device, hardware, has_fast_bf16, training_dtype
-from ..common.files import locked
+from ..common.devices import hardware, has_fast_bf16, training_dtype
 from ..common.functions import STORED_PREFIX
 from ..common.shipped import find_checkpoint
-from ..decoding.checks import require_flags
 from ..decoding.ngrams import count_ngrams
 from ..diffusion.batch import Loss
 from ..diffusion.objectives import ar_loss
 from ..pretrained.encoder import Encoder
+from ..pretrained.published import Base, Published, load_published, whole_fingerprint, with_mask
 from ..records.source import Data
-from ..text.tokenizer import Tokenizer, as_tokenizer
-from .checkpoint import NO_PROMPTS, PROMPTS, Checkpoint, has_public_data, pack_ngrams, save_checkpoint
-from .data import generator_for, in_pieces, is_mostly_padding, total_bits
-from .loop import Trainer
-from .networks import origin_of, random_network
+from ..records.splits import SplitData
+from ..text.tokenizer import Tokenizer
+from ..transformer import Transformer, TransformerConfig
+from ..transformer.adapters import Adapted
+from .checkpoint import (
+    NO_PROMPTS,
+    PROMPTS,
+    Checkpoint,
+    has_public_data,
+    load_checkpoint,
+    pack_ngrams,
+    save_checkpoint,
+    total_positions,
+)
+from .data import in_pieces, is_mostly_padding, seeded_generator, total_bits
+from .loop import Ranks, Trainer
 from .optimizer import Optimizer
 from .pairs import PairData, TaskData
 from .policy import Policy
-from .ranks import Ranks
-from .recipe import OPENING_TOKENS, Recipe
+from .recipe import OPENING_TOKENS, SIZES, Recipe
 from .sources import training_data
-from .state import MODEL_RUN, Budget, RunState, require_own_folder
+from .state import MODEL_RUN, Budget, RunState
 
 HOOKS = {"examples", "policy"}  # what a loss is also given, if it has a parameter for it
 
 
+@dataclass(frozen=True)
+class StartingWeights:
+    """Holds existing weights that a run starts from, ready to train."""
+
+    network: Any
+    tokenizer: Tokenizer
+    fingerprint: str
+    base: Base | None = None  # the published model under adapters
+    positions: int = 0  # the compute that our own runs have spent on them
+    prompts: Tensor = NO_PROMPTS  # the `prompt_key` of all that those runs were trained on
+    whole_fingerprint: str | None = None  # where `fingerprint` covers only some of the weights
+
+
+def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer:
+    """Build an untrained network. The tokenizer and the objective override parts of any given shape."""
+    config = replace(
+        recipe.config or TransformerConfig(vocab_size=recipe.vocab_size, **SIZES[recipe.size]),  # type: ignore[arg-type]
+        vocab_size=tokenizer.vocab_size,
+        context=recipe.context,
+        input_only=tokenizer.input_only,
+        timed=recipe.timed,
+        learned_positions=recipe.learned_positions,
+    )
+    return Transformer(config, recipe.seed)
+
+
+def with_mask_token(published: Published, recipe: Recipe) -> Published:
+    """Give a causal model a mask token. Under full attention it predicts from the position before, as Dream does."""
+    if not published.causal and not recipe.full_attention:
+        raise ValueError(f"{published.name} is not a causal model, so its objective must be 'mdlm'")
+    if recipe.context > (longest := published.network.config.context):
+        raise ValueError(f"context={recipe.context} exceeds that of {published.name}, which is {longest}")
+    return with_mask(published, shifted=recipe.full_attention) if published.causal else published
+
+
+def with_adapters(published: Published, recipe: Recipe, rank: int, device: torch.device) -> Adapted:
+    if not isinstance(published.network, Transformer):
+        raise ValueError(f"lora is for Llama-shaped models, and {published.name} is an encoder; leave lora out")
+    dtype = training_dtype(device)
+    return Adapted(published.network, rank, published.tokenizer.mask_id, recipe.seed, dtype).to(device)
+
+
+def unfrozen(network: Any, recipe: Recipe, device: torch.device) -> Any:
+    network.config = replace(network.config, context=recipe.context)
+    return network.to(device).requires_grad_(True).train()
+
+
+def weights_of_published(recipe: Recipe, source: str, device: torch.device) -> StartingWeights:
+    """Load a published model, with new adapters or with all its weights trainable."""
+    published = load_published(source, device, torch.float32)
+    if not recipe.lora:
+        whole = whole_fingerprint(published.network)
+        published = with_mask_token(published, recipe)
+        network = unfrozen(published.network, recipe, device)
+        return StartingWeights(network, published.tokenizer, published.fingerprint, whole_fingerprint=whole)
+    base = Base.of(source, published)
+    published = with_mask_token(published, recipe)
+    network = with_adapters(published, recipe, recipe.lora, device)
+    return StartingWeights(network, published.tokenizer, base.fingerprint, base)
+
+
+def weights_of_checkpoint(recipe: Recipe, stored: Checkpoint, device: torch.device) -> StartingWeights:
+    """Prepare a checkpoint of ours for further training."""
+    if stored.base and recipe.lora:
+        network: Any = with_adapters(with_mask_token(stored.base.load(device), recipe), recipe, recipe.lora, device)
+        network.load_state_dict(stored.weights)
+    else:
+        network = unfrozen(stored.network(), recipe, device)
+        if recipe.full_attention != stored.recipe.full_attention and recipe.pretrained:
+            if not isinstance(network, Transformer):
+                raise ValueError(f"{recipe.start} has only full attention, so its objective must be 'mdlm'")
+            network.config = replace(network.config, shifted=recipe.full_attention)
+    history = total_positions(stored.training), stored.prompts
+    return StartingWeights(network, stored.tokenizer, whole_fingerprint(network), stored.base, *history)
+
+
+def starting_weights(recipe: Recipe, device: torch.device) -> StartingWeights | None:
+    """Load the weights to start from. Return None for a run from scratch, which needs its tokenizer first."""
+    if recipe.start:
+        return weights_of_checkpoint(recipe, load_checkpoint(find_checkpoint(recipe.start)), device)
+    return weights_of_published(recipe, recipe.pretrained, device) if recipe.pretrained else None
+
+
 def loss_of(recipe: Recipe) -> Loss:
+    """Return the recipe's own loss, or else its objective's."""
     for name, value in (("loss", recipe.loss), ("schedule", recipe.schedule)):
         if isinstance(value, str) and value.startswith(STORED_PREFIX):
             raise ValueError(f"a checkpoint stores no code, so pass the function {value.split()[1]} again, as {name}=")
@@ -46,7 +139,7 @@ def loss_of(recipe: Recipe) -> Loss:
 
 
 def opening_loss(recipe: Recipe, step: int) -> Loss:
-    """The loss at one of `opening_steps`. A joint model's AR mode learns first, and its denoiser soon follows.
+    """Return the loss at one of `opening_steps`. A joint model's AR mode learns first, and its denoiser follows.
 
     In a long answer that is mostly fixed text, the few tokens that are copied from the prompt can stay at chance for
     thousands of steps. A short opening is soon learned, and then all of the gradient is theirs.
@@ -57,33 +150,34 @@ def opening_loss(recipe: Recipe, step: int) -> Loss:
 
 
 class ModelTrainer(Trainer):
+    """Trains the model that a recipe describes."""
+
     kind = MODEL_RUN
 
     def __init__(
         self,
         recipe: Recipe,
         device: torch.device,
-        data: Data | None = None,
+        data: Data | SplitData | None = None,
         progress: bool = False,
         tokenizer: Tokenizer | None = None,
     ) -> None:
-        """`data` stands in for the recipe's file. With no `tokenizer` and no weights to start from, one is learned."""
+        """Prepare the run. `data` replaces the recipe's file. With no `tokenizer` or weights, one is learned."""
         self.recipe = recipe
         self.loss = loss_of(recipe)
-        origin = origin_of(recipe, device)
-        self.data = training_data(recipe, origin.tokenizer if origin else tokenizer, data, progress)
+        start = starting_weights(recipe, device)
+        self.data = training_data(recipe, start.tokenizer if start else tokenizer, data, progress)
         self.asks_for = HOOKS & inspect.signature(self.loss).parameters.keys()
         if self.asks_for and (recipe.opening_steps or not isinstance(self.data, PairData | TaskData)):
             raise ValueError(f"a loss that takes {min(self.asks_for)} needs prompts with their whole answers, not text")
-        self.base = origin.base if origin else None
-        self.earlier_positions = origin.positions if origin else 0
+        self.base = start.base if start else None
+        self.earlier_positions = start.positions if start else 0
         self.large = bool(recipe.pretrained and not recipe.lora)  # every weight of a published model is trained
 
-        network = origin.network if origin else random_network(recipe, self.data.tokenizer).to(device)
+        network = start.network if start else random_network(recipe, self.data.tokenizer).to(device)
         if isinstance(network, Encoder) and isinstance(self.data, PairData):  # an answer must be able to end
-            network.config = replace(
-                network.config, never=sorted(set(network.config.never) - {self.data.tokenizer.end_id})
-            )
+            never = set(network.config.never) - {self.data.tokenizer.end_id}
+            network.config = replace(network.config, never=sorted(never))
         # Adapters read a shared opening once, so their compute is counted where tokens are embedded.
         counted = network.get_submodule("embed" if recipe.lora else "")
         counted.register_forward_pre_hook(self._count_positions, with_kwargs=True)
@@ -93,10 +187,10 @@ class ModelTrainer(Trainer):
         identity = asdict(recipe.as_stored()) | {
             "file": None,
             "the data's hash": self.data.description["sha256"],
-            "the starting weights' fingerprint": origin.fingerprint if origin else None,
-            "the fingerprint of all those weights": origin.whole_fingerprint if origin else None,
+            "the starting weights' fingerprint": start.fingerprint if start else None,
+            "the fingerprint of all those weights": start.whole_fingerprint if start else None,
             "your tokenizer's hash": tokenizer and hashlib.sha256(tokenizer.to_json().encode()).hexdigest()[:16],
-            "reader": data._reader if data else None,
+            "reader": self.data.description["reader"] if data and recipe.file else None,
         }
         budget = Budget(recipe.steps, recipe.minutes, recipe.positions)
         state = RunState(identity, network, optimizer)
@@ -104,7 +198,7 @@ class ModelTrainer(Trainer):
         tuned_on_text = recipe.pretrained and not isinstance(self.data, PairData)
         self.ngrams = count_ngrams(self.data.sample_output()) if recipe.causal and not tuned_on_text else {}
         own_prompts = torch.tensor(self.data.keys, dtype=torch.long)
-        state.private[PROMPTS] = torch.cat([origin.prompts if origin else NO_PROMPTS, own_prompts]).unique()
+        state.private[PROMPTS] = torch.cat([start.prompts if start else NO_PROMPTS, own_prompts]).unique()
         if not has_public_data(recipe):
             state.private |= pack_ngrams(self.ngrams, network.config.vocab_size)
 
@@ -119,7 +213,7 @@ class ModelTrainer(Trainer):
         return ar_loss if step < self.recipe.ar_steps else self.loss
 
     def hooks(self, number: int, sequences: slice) -> dict[str, Any]:
-        """For these sequences of the batch of this number."""
+        """Return the `examples` and `policy` that the loss asks for, for these sequences of batch `number`."""
         data: Any = self.data
         hooks: dict[str, Any] = {}
         if "examples" in self.asks_for:
@@ -129,11 +223,11 @@ class ModelTrainer(Trainer):
         return hooks
 
     def batch_losses(self, number: int) -> Iterator[Tensor]:
-        """Yield the loss of each piece of the batch. A long row goes apart, so that it costs only itself."""
+        """Yield the loss of each piece of the batch. A long row is a piece alone, so it pads no other."""
         recipe = self.recipe
         loss_function = self.loss_at(self.state.progress.steps)
         batch = self.data.batch(number).to(self.device)
-        noise = generator_for("noise", recipe.seed, number)
+        noise = seeded_generator("noise", recipe.seed, number)
         pieces = [batch]
         if recipe.lora or (isinstance(self.data, PairData) and (recipe.pretrained or is_mostly_padding(batch))):
             pieces = in_pieces(batch, recipe.blocks * recipe.block_size)
@@ -150,7 +244,7 @@ class ModelTrainer(Trainer):
             yield loss if len(pieces) == 1 else loss * piece.scored.sum() / batch.scored.sum()
 
     def evaluate_if_worthwhile(self) -> bool:
-        """In a short run of adapters, points of the curve are left out, so that they take about a tenth of the time."""
+        """Evaluate, unless that would take over about a tenth of a short run of adapters. Return which."""
         progress = self.state.progress
         if not progress.steps:
             worthwhile = bool(self.recipe.pretrained)
@@ -164,7 +258,7 @@ class ModelTrainer(Trainer):
         return worthwhile
 
     def evaluate(self) -> None:
-        """Add a point to the held-out curve, with the same noise each time. Keep the weights, as `keep` says."""
+        """Add a point to the held-out curve, with the same noise each time, and keep the weights if `keep` says so."""
         state = self.state
         progress = state.progress
         batches = self.data.validation
@@ -172,9 +266,8 @@ class ModelTrainer(Trainer):
         with eager:
             bits = total_bits(state.network.eval(), self.recipe, batches, draws=1 if self.device.type == "cpu" else 8)
         state.network.train()
-        bits_per_byte = bits / sum(
-            self.data.tokenizer.count_bytes(batch.x0[batch.scored].tolist()) for batch in batches
-        )
+        size = sum(self.data.tokenizer.count_bytes(batch.x0[batch.scored].tolist()) for batch in batches)
+        bits_per_byte = bits / size
         if not math.isfinite(bits_per_byte):
             raise FloatingPointError(
                 f"the held-out loss is not finite at step {progress.steps}. What was saved before is intact."
@@ -196,7 +289,8 @@ class ModelTrainer(Trainer):
         assert isinstance(self.data, PairData)
         return self.state.progress.steps * self.accumulate * self.recipe.batch_size / len(self.data.rows)
 
-    def outlook(self) -> str:
+    def forecast(self) -> str:
+        """Return a warning if the run will end before it has seen every pair."""
         if not isinstance(self.data, PairData) or (expected := self.epochs / self.share_done) >= 1:
             return ""
         minutes = self.state.progress.seconds / 60 / self.epochs
@@ -219,48 +313,3 @@ class ModelTrainer(Trainer):
 
     def save(self, folder: Path) -> None:
         save_checkpoint(self.checkpoint(), folder)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """How a recipe is run, and what it cannot store."""
-
-    device: Device = None
-    overwrite: bool = False
-    progress: bool = True
-    compile: bool = False
-    tokenizer: Any = None
-
-    def __post_init__(self) -> None:
-        require_flags(overwrite=self.overwrite, progress=self.progress, compile=self.compile)
-
-
-def require_runnable(recipe: Recipe, folder: Path, data: Data | None, options: RunOptions) -> None:
-    """All that can be refused before any work."""
-    if data and data.would_read(folder):
-        raise ValueError(f"{folder} is inside the data's folder, so it would be read as data; choose another out")
-    if options.compile and not recipe.lora:
-        raise ValueError("compile=True is for a run with lora=")
-    if options.tokenizer is not None and (recipe.pretrained or recipe.start):
-        raise ValueError("weights to start from come with their tokenizer, so tokenizer= cannot be given too")
-    source = find_checkpoint(recipe.start) if recipe.start else recipe.pretrained
-    if source and folder.resolve() == Path(source).expanduser().resolve():
-        raise FileExistsError(f"{folder} holds the weights to start from; choose another folder")
-    if Ranks.here().leads:
-        require_own_folder(folder, MODEL_RUN)
-
-
-def run_recipe(
-    recipe: Recipe, folder: Path, device: torch.device, data: Data | None, options: RunOptions
-) -> Checkpoint:
-    """Train in `folder`, continuing the same run if it is there."""
-    require_runnable(recipe, folder, data, options)
-    show_progress = options.progress and Ranks.here().leads
-    tokenizer = None if options.tokenizer is None else as_tokenizer(options.tokenizer)
-    trainer = ModelTrainer(recipe, device, data, show_progress, tokenizer)
-    if options.compile:
-        for layer in trainer.state.network.layers:
-            layer.compile(dynamic=True)
-    with trainer.ranks.joined(device), locked(folder) if trainer.ranks.leads else nullcontext():
-        trainer.run(folder, show_progress, options.overwrite)
-    return trainer.checkpoint()

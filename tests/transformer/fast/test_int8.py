@@ -76,14 +76,16 @@ def test_a_token_has_the_same_logits_alone_in_a_batch_and_before_a_draft(shape, 
     assert torch.equal(drafted, one_by_one[-10:]) and torch.equal(batch, one_by_one[-1:])
 
 
-def test_a_cached_opening_saves_its_tokens_and_changes_nothing(monkeypatch):
-    network, widths = network_of({}), []
-    plain, cached = Int8Runner(network), Int8Runner(network, opening=TEXT[:10])
-    run = runner.Int8Session.run
-    monkeypatch.setattr(runner.Int8Session, "run", lambda s, rows, *a: widths.append(len(rows[0])) or run(s, rows, *a))
-    for rows, keep, width in (([TEXT[:15]], 1, 5), ([TEXT[:15]], 6, 15), ([TEXT[:15], TEXT[1:20]], 1, 15)):
-        first, second = (each.open(len(rows), 30)(rows, [0] * len(rows), keep=keep) for each in (plain, cached))
-        assert torch.equal(first, second) and widths[-1] == width
+def test_stored_weights_and_a_restored_cache_give_the_very_same_logits(tmp_path):
+    network = network_of({})
+    runner.save_quantized(network, tmp_path)
+    plain, stored = Int8Runner(network), Int8Runner(network, folder=tmp_path)
+    (earlier := stored.open(1, 30))([TEXT[:12]], [0])
+    saved = earlier.save(10)
+    for rows in ([TEXT[:15]], [TEXT[:15], TEXT[:10] + TEXT[:9]]):
+        (later := stored.open(len(rows), 30)).restore(TEXT[:10], saved)
+        warm = later([row[10:] for row in rows], [10] * len(rows))
+        assert torch.equal(warm, plain.open(len(rows), 30)(rows, [0] * len(rows)))
 
 
 def test_the_kernels_in_use_do_not_saturate_at_full_scale():
