@@ -59,7 +59,8 @@ def test_reused_tokens_are_not_read_again_and_an_answers_own_are_kept(chat):
     chat.network.layers[0].register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape[1]))
     ids = chat.encode_prompt([user("the cat")])
     out = chat.generate([user("the cat")], 5)
-    assert chat._prefixes.prefixes[0].tokens == ids + out.tokens[:-1]
+    unread = out.finish_reason == "length"  # no pass follows the last token
+    assert out.tokens and chat._prefixes.prefixes[0].tokens == ids + out.tokens[: len(out.tokens) - unread]
     read.clear()
     out = chat.generate(chat_of("the cat"), 1)
     assert read == [out.prompt_tokens - out.cached_tokens] and out.cached_tokens >= len(ids)

@@ -37,7 +37,7 @@ def wait_for(condition):
 def serving(model, api_key=None):
     with app.listen("127.0.0.1", 0, api_key) as listener:
         server = app.Server(model, "mine", api_key, app.LOOPBACK_NAMES)
-        running = uvicorn.Server(uvicorn.Config(server.app, log_level="warning"))
+        running = uvicorn.Server(uvicorn.Config(server.app, log_level="warning", lifespan="off"))
         (thread := threading.Thread(target=running.run, args=[[listener]], daemon=True)).start()
         wait_for(lambda: running.started)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
@@ -84,6 +84,8 @@ def scripted(tiny, text, before_pass=lambda: None):
     def logits_at(tokens, at, noisy):
         before_pass()
         begun = max(end for end in range(len(tokens) + 1) if tokens[end - len(opening) : end] == opening)
+        if at - begun < len(script) and tokens[begun:at] == script[: at - begun]:
+            return sure_of(script[at - begun], vocab_size=320)
         written = model.tokenizer.show(tokens[begun:at])
         rest = model.tokenizer._reading_specials.encode(text.removeprefix(written)).ids
         return sure_of((rest or script)[0], vocab_size=320)
@@ -100,7 +102,8 @@ def test_a_chat_is_generates_answer_whole_and_streamed(chat, client):
     assert whole.choices[0].message.content == text_of(chunks) == out.text != ""
     assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == out.finish_reason
     assert (
-        whole.choices[0].logprobs == chunks[-1].choices[0].logprobs and chunks[0].choices[0].delta.role == "assistant"
+        whole.choices[0].logprobs.model_dump() == chunks[-1].choices[0].logprobs.model_dump()
+        and chunks[0].choices[0].delta.role == "assistant"
     )
     assert [each.logprob for each in whole.choices[0].logprobs.content] == out.logprobs
     assert [top.logprob for top in whole.choices[0].logprobs.content[0].top_logprobs] == [*out.top_logprobs[0].values()]
