@@ -22,13 +22,13 @@ lint: .venv/installed-dev
 test: lint pytest
 
 pytest: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
 
 # Replaces the committed results. Use an idle machine.
 figures: .venv/installed-dev
 	$(BIN)/dlm bench --out figures
 	$(BIN)/dlm bench corpus --out figures
-	for part in calls job pretrained pretrained_large int8 editing limits; do $(BIN)/dlm bench $$part --out figures/$$part.json || exit; done
+	for part in calls job pretrained pretrained_large int8 serving editing limits; do $(BIN)/dlm bench $$part --out figures/$$part.json || exit; done
 	$(BIN)/dlm run --publish
 	$(BIN)/python figures/report.py
 

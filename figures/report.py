@@ -29,8 +29,9 @@ PUBLISHED = "bench-intel-xeon-processor-2-60ghz-2-threads"  # what the documents
 OTHER_CPU = "bench-amd-epyc-2-threads"
 GPU = "bench-nvidia-h100-80gb-hbm3"
 PUBLISHED_PARTS = (*RACES, "scaling", "overhead", "memory", "likelihood", "startup")
+OWN_PARTS = ("calls", "job", "pretrained", "pretrained_large", "int8", "serving", "schemas", "editing", "limits")
 OWN_FILES = {  # by section: a file that any machine may have made, and its one part
-    **{name: (name, name) for name in "calls job pretrained pretrained_large int8 schemas editing limits".split()},
+    **{name: (name, name) for name in OWN_PARTS},
     "training": ("shakespeare", "training"),
     "int8_without_vnni": ("int8-without-vnni", "int8"),
 }

@@ -15,9 +15,13 @@ os.environ["OMP_NUM_THREADS"] = "1"  # in the processes that tests start, too
 SLOWEST_FIRST = ("test_notebooks", "test_compiled", "test_rows", "test_real_weights", "test_model", "test_cli")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """So that the workers finish together."""
+    """A file's tests share a worker and its fixtures, but each notebook goes to whichever worker is free."""
     items.sort(key=lambda item: (*SLOWEST_FIRST, item.path.stem).index(item.path.stem))
+    for item in items:
+        if item.path.stem != "test_notebooks":
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -43,7 +43,9 @@ def test_a_notebook_has_two_or_three_exercises_and_checks_a_solution_to_each(pat
 
 
 def test_committed_listings_match_the_package():
-    source = "".join(re.sub(r"\s", "", path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py"))
+    source = "".join(
+        re.sub(r"\s", "", path.read_text(encoding="utf-8")) for path in [*PACKAGE.rglob("*.py"), *FIGURES.rglob("*.py")]
+    )
     shown = [out.get("data", {}).get("text/markdown", "") for path in find_notebooks([]) for out in outputs_of(path)]
     blocks = [block for text in shown if text.startswith("```") for block in text[10:-3].split("\n\n\n")]
     assert blocks and [block[:60] for block in blocks if re.sub(r"\s", "", block) not in source] == []

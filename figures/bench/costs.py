@@ -229,7 +229,9 @@ def by_length(device: str | None, compile: bool = False, lengths: Sequence[int] 
     mask_id = runner.network.config.vocab_size - 1
 
     def write(decoder: Decoder, _: str, seed: int, length: int) -> Generation:
-        return Generation.of(decode(runner, decoder, [[0] * 32], length, Sampler(mask_id=mask_id))[0], tokenizer)
+        (row,) = decode(runner, decoder, [[0] * 32], length, Sampler(mask_id=mask_id))
+        text = tokenizer.decode(row.tokens)
+        return Generation(text, row.tokens, row.passes, row.drafts[-1].seconds, "length", row.drafts, tokenizer)
 
     entries = {"AR": partial(write, Autoregressive())}
     entries |= {f"diffusion, {n} a pass": partial(write, Diffusion(rule=left_to_right(n))) for n in TOKENS_A_PASS}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import costs, drafting, int8, jobs, objectives, races, resources, schemas
+from . import costs, drafting, int8, jobs, objectives, races, resources, schemas, serving
 
 
 class Part(NamedTuple):
@@ -34,6 +34,7 @@ PARTS = {
     "int8": Part(int8.bench_int8, int8.describe_int8, usual=False),
     "pretrained": Part(drafting.bench_pretrained, drafting.describe_pretrained, usual=False),
     "pretrained_large": Part(drafting.bench_pretrained_large, drafting.describe_pretrained, usual=False),
+    "serving": Part(serving.bench_serving, serving.describe_serving, usual=False),
     "schemas": Part(schemas.bench_schemas, schemas.describe_schemas, usual=False),
     "editing": Part(drafting.bench_editing, drafting.describe_editing, usual=False),
     "corpus": Part(resources.bench_corpus, resources.describe_corpus, usual=False),

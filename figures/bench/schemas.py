@@ -108,7 +108,7 @@ def cost(model: Model, schemas: list[Any]) -> dict[str, Settings]:
         pass_seconds = seconds_after_first_pass(answers) / sum(out.passes - 1 for out in answers)
         return {"pass_seconds": pass_seconds, "finished": len(valid), "valid": sum(valid)}
 
-    rows = {}
+    rows: Settings = {}
     for decoder in ("autoregressive", "tree"):
         entries = {
             f"{decoder}, free": partial(answer, decoder=decoder, held=False),
