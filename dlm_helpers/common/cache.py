@@ -24,7 +24,7 @@ def hash_files(paths: Iterable[Path]) -> dict[str, str]:
     hashes = {}
     for path in sorted(paths):
         with path.open("rb") as file:
-            hashes[path.name] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            hashes[path.name] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     return hashes
 
 

@@ -52,10 +52,10 @@ class TappedSession:
 
     def __init__(self, network: Transformer, taps: list[int], rows: int, length: int) -> None:
         self.tapped = TappedNetwork(network, taps)
-        self.session: Any = Runner(cast(Transformer, self.tapped)).open(rows, length)
+        session: Any = Runner(cast(Transformer, self.tapped)).open(rows, length)
+        self.session = session
         self.states = dict[int, Tensor]()
-        self.save = self.session.save
-        self.restore = self.session.restore
+        self.save, self.restore = session.save, session.restore
 
     def __call__(self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, **tree: Rows) -> Tensor:
         logits = self.session(tokens, starts, noisy, keep, **tree)

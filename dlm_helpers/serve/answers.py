@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import accumulate
@@ -44,7 +44,11 @@ def chat_logprobs(out: Generation) -> Json | None:
     if out.logprobs is None:
         return None
     scored = zip(out.tokens, out.logprobs, out.top_logprobs, strict=True)
-    return {"content": [entry(*own) | {"top_logprobs": [entry(*each) for each in top.items()]} for *own, top in scored]}
+    entries = [
+        entry(token, logprob) | {"top_logprobs": [entry(*each) for each in top.items()]}
+        for token, logprob, top in scored
+    ]
+    return {"content": entries}
 
 
 def completion_logprobs(out: Generation) -> Json | None:
@@ -147,7 +151,7 @@ class Answer:
         ]
         return self.header | {"choices": choices, "usage": usage_of(self.outputs)}
 
-    def events(self) -> Iterator[Json | None]:
+    def events(self) -> Generator[Json | None, None, None]:
         """Yield what is to be sent, and None after any other pass, so that the caller can stop between passes."""
         if self.body.stream and self.chat:
             yield self.chunk(0, {"role": "assistant"}, progress=0.0)

@@ -30,7 +30,11 @@ from .bodies import Body, ChatBody, CompletionBody, InfillBody
 
 LARGEST_BODY = 2**20  # bytes
 LONGEST_QUEUE = 32  # requests, counting the one that is being answered
-ENDPOINTS = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody, "/v1/fim/completions": InfillBody}
+ENDPOINTS: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/fim/completions": InfillBody,
+}
 LOOPBACK_NAMES = {"localhost", "127.0.0.1", "[::1]"}
 
 Event = Json | HTTPException | None  # None ends an answer
@@ -119,8 +123,11 @@ class Server:
         """Put an answer's events on the queue, until it ends or its client hangs up."""
         loop = asyncio.get_running_loop()
         gone = threading.Event()
-        send = partial(loop.call_soon_threadsafe, events.put_nowait)
-        answering = loop.run_in_executor(self.worker, self.run, body, send, gone)
+
+        def send(event: Event) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
+        answering: asyncio.Future[Any] = loop.run_in_executor(self.worker, self.run, body, send, gone)
         hanging_up = asyncio.ensure_future(request.receive())  # after the body, the only message is the end
         try:
             await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)

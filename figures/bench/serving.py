@@ -178,7 +178,7 @@ def endurance(count: int) -> Settings:
 
 
 def bench_serving(device: str | None, count: int = REQUESTS) -> Settings:
-    """Measure everything in int8, and so on the CPU. `count` is the number of requests in the test of endurance."""
+    """Measure everything in int8. `count` is the number of requests in the test of endurance."""
     model = load(CHAT_MODEL, device, dtype="int8")
     return {
         "model": CHAT_MODEL,
@@ -194,7 +194,7 @@ def describe_serving(report: Settings) -> str:
     first, later = (turn["seconds"] for turn in report["turns"].values())
     memory = ", ".join(f"{size:.0f} MB after {count}" for count, size in lasted["megabytes"].items() if size)
     return paragraphs(
-        f"A later turn of `{report['model']}` gives its first token {first / later:.1f} times as soon as the first turn:",
+        f"A later turn of `{report['model']}` gives its first token {first / later:.1f} times as soon:",
         table(
             "Turn",
             report["turns"],
