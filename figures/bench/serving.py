@@ -217,6 +217,6 @@ def describe_serving(report: Settings) -> str:
             Column("Prompts", "prompts"),
             Column("Time over `generate`", "time", ".3f", "x"),
         ),
-        f"`calls` served {lasted['requests']} requests from {CLIENTS} clients. Of the {lasted['finished']} that did not "
-        f"hang up, {lasted['right']} got the answer of `generate`. The server's memory: {memory or 'not read'}.",
+        f"`calls` served {lasted['requests']} requests from {CLIENTS} clients. Of the {lasted['finished']} that did "
+        f"not hang up, {lasted['right']} got the answer of `generate`. The server's memory: {memory or 'not read'}.",
     )
