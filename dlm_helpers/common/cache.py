@@ -1,4 +1,4 @@
-"""A cache on disk of folders that are slow to make. A missing, damaged or read-only one costs only time."""
+"""A cache on disk of folders that are slow to make. A missing, damaged or read-only cache costs only time."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ def hash_files(paths: Iterable[Path]) -> dict[str, str]:
 
 @cache
 def source_hash() -> str:
-    """Hash the code that makes entries, so that another version of it makes its own."""
+    """Hash the source of `pretrained/` and `transformer/`, so that a change to either makes new entries."""
     paths = (path for part in ("pretrained", "transformer") for path in (PACKAGE / part).rglob("*.py"))
     return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in sorted(paths)))
 
@@ -47,7 +47,7 @@ def is_whole(entry: Path) -> bool:
 
 
 def evict(root: Path) -> None:
-    """Delete the least recently used entries that pass the limit, but never the latest."""
+    """Delete the least recently used entries until the rest fit in `MOST_BYTES`, but never the latest."""
     entries = sorted((path for path in root.iterdir() if path.is_dir()), key=os.path.getmtime, reverse=True)
     total = 0
     for entry in entries:

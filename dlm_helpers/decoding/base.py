@@ -34,9 +34,9 @@ class Traits:
     block_size: int  # of the noisy blocks that it was trained on
     draft_length: int  # the longest draft that is likely to save time
     ngrams: NgramTable  # counted from its training text
-    answers: bool  # whether it answers prompts, and does not continue text
+    answers: bool  # whether it answers prompts, rather than continuing text
     deterministic: bool  # whether a prompt decides nearly every token of its answer
-    allows_stale_cache: bool
+    allows_stale_cache: bool  # whether `Diffusion.approximate_cache` may be used
     in_order: bool = False  # whether it should reveal a block from the left
 
 
@@ -45,7 +45,7 @@ class Effort(NamedTuple):
 
     threshold: float  # the confidence that reveals a mask
     reviews: int | None  # the passes that only edit; None turns editing off
-    steps: int  # of a sampler that works to a schedule
+    steps: int  # the passes of a sampler with a fixed schedule, such as SEDD's
 
 
 class Decoder:
@@ -65,7 +65,7 @@ class Decoder:
         raise NotImplementedError
 
     def usual_settings(self, traits: Traits) -> Settings:
-        """Return the settings that it gets when a model is asked for it by name."""
+        """Return the default settings for this model, which apply when the decoder is chosen by name."""
         return {}
 
     def effort_settings(self, effort: Effort) -> Settings:
@@ -88,7 +88,7 @@ class Decoder:
 
 
 class Lossless(Decoder):
-    """A decoder whose every token is verified by the AR mode, so that it writes that mode's own text."""
+    """Verifies every token with the autoregressive (AR) mode, and so writes that mode's own text."""
 
     needs = frozenset({Ability.NEXT_TOKEN})
     lossless = True

@@ -25,7 +25,7 @@ NGRAM_CONTEXT = 6
 class PromptLookup(Lossless):
     """Copies drafts from the text or from a prediction, for as far as they are likely to save time.
 
-    `token_cost` is the time that a further token adds to a pass of one, as a share of it. None measures it.
+    `token_cost` is the time that each extra token adds to a pass, as a share of a one-token pass. None measures it.
     """
 
     size: int = 64  # the most nodes in a tree
@@ -53,7 +53,7 @@ class PromptLookup(Lossless):
 
 @dataclass(frozen=True, kw_only=True)
 class NgramTree(PromptLookup):
-    """Adds the guesses of `NgramDrafting` to the tree, each with probability `chance`. It is a drafter's control."""
+    """Adds the guesses of `NgramDrafting` to the tree, each with probability `chance`. It is a drafter's baseline."""
 
     chance: float = 0.8
     shortest_own: int = 3
@@ -107,7 +107,7 @@ class DraftedTree(PromptLookup):
 
 @dataclass(frozen=True, kw_only=True)
 class DraftTree(PromptLookup):
-    """Adds the likeliest paths of a joint model's diffusion mode, which drafts in every other pass, to the copies."""
+    """Adds the likeliest paths of a joint model's diffusion mode to the tree of copies. Every other pass drafts."""
 
     draft_length: int = 8
     needs = frozenset({Ability.NEXT_TOKEN, Ability.MASKS})

@@ -128,7 +128,7 @@ CHOICES = 32  # the most tokens that an unverified drafter draws among
 
 @dataclass(frozen=True, kw_only=True)
 class Drafted(Lossless):
-    """Verifies a chain of tokens that a drafter proposes. Only the model's passes count.
+    """Verifies a chain of tokens that a drafter proposes. Only the model's passes are counted, not the drafter's.
 
     A draft ends where the drafter's confidence in all of it falls below `threshold`. A token is kept when the model's
     own draw equals it, so sampling keeps its distribution too.
@@ -160,7 +160,7 @@ class Drafted(Lossless):
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterAlone(Decoder):
-    """Lets a drafter of whole answers write by diffusion, with no verification. The drafter's passes count.
+    """Lets a drafter of whole answers write by diffusion, with no verification. Its own passes are counted.
 
     Each pass reveals its block from the left, up to the first position whose top probability is under `threshold`.
     """

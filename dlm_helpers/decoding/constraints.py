@@ -13,7 +13,7 @@ from torch import Tensor
 from .sampling import Sampler
 
 START = 0
-NEVER = 2**40
+NEVER = 2**40  # the distance of a state from which no match can be reached
 
 
 def reduce_groups(values: Tensor, groups: Tensor, count: int, best: bool) -> Tensor:
@@ -27,7 +27,7 @@ def reduce_groups(values: Tensor, groups: Tensor, count: int, best: bool) -> Ten
 
 
 class Constraint:
-    """A deterministic automaton over token ids, which starts in state 0.
+    """Constrains a text by a deterministic automaton over token ids, which starts in state 0.
 
     `moves` (S, V) gives the state after each token, or -1 where it is not allowed, and `accepting` (S,) says where a
     text may stop. The column of `end_id` is ignored: the end token is allowed in just those states.
@@ -38,7 +38,7 @@ class Constraint:
         moves = moves.cpu().long()
         accepting = accepting.cpu()
         self.moves = torch.cat([moves.where(moves >= 0, S + 1), torch.full((1, V), S), torch.full((1, V), S + 1)])
-        if end_id is not None:
+        if end_id is not None:  # the added state S follows the end token, and S + 1 is the dead state
             self.moves[:S, end_id] = torch.where(accepting, S, S + 1)
         self._moves_from = cache(lambda state: self.moves[state].tolist())
         self._group_moves()
@@ -75,7 +75,7 @@ class Constraint:
             raise ValueError(f"the shortest text that matches has {fewest} tokens, but max_new_tokens is {budget}")
 
     def sweep(self, arcs: Tensor, first: Tensor, leaving: Tensor, reaching: Tensor, best: bool) -> Tensor:
-        """Carry log-weights of states (S,) along arcs (K, A), one position at a time -> (K + 1, S)."""
+        """Propagate the states' log-weights (S,) along the arcs (K, A), and return them at each step (K + 1, S)."""
         weights = [first]
         for position in arcs:
             weights.append(reduce_groups(weights[-1][leaving] + position, reaching, len(first), best))

@@ -11,12 +11,12 @@ from .protocols import DraftPlan
 TRIAL_WIDTH = 16
 DECAY = 0.9  # the weight that a running total keeps at each pass
 LONGEST_BACKOFF = 32
-STEP_SHARE = 0.25  # of a drafter's call, for one step along a path
+STEP_SHARE = 0.25  # the cost of one step of the sequential head, as a share of a drafter's call
 
 
 class Costs(NamedTuple):
-    token: float  # of each further token in a pass
-    draft: float  # of one call of a drafter
+    token: float  # the cost of each extra token in a pass
+    draft: float  # the cost of one call of a drafter
 
 
 MEASURED: WeakKeyDictionary[Any, Costs] = WeakKeyDictionary()

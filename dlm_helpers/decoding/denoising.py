@@ -100,7 +100,7 @@ class Diffusion(Decoder):
         return [] if self.rule else [{"threshold": threshold} for threshold in (0.5, 0.7, 0.9, 0.99)]
 
     def fitted_to(self, traits: Traits) -> Decoder:
-        """Take the model's block size, and the cache that its attention allows."""
+        """Return the decoder with the model's block size, and with the cache that its attention allows."""
         if self.approximate_cache and not traits.allows_stale_cache:
             raise ValueError(
                 "approximate_cache is for an 'mdlm' text model trained from scratch, such as 'python-mdlm'"
@@ -192,7 +192,7 @@ def gap_log_likelihoods(model: Denoiser, rows: list[Row], mask_id: int) -> Itera
 
 @torch.inference_mode()
 def likeliest_filling(model: Denoiser, rows: list[Row], mask_id: int) -> Row:
-    """Return the best of several fillings of one gap, charged with the passes that the others and the choice took."""
+    """Return the likeliest of several fillings of one gap. Its pass count covers the whole batch and the scoring."""
     scores = list(gap_log_likelihoods(model, rows, mask_id))
     best = rows[int(scores[-1].argmax())]
     for _ in range(max(row.passes for row in rows) - best.passes + len(scores)):

@@ -120,7 +120,7 @@ class Remasking(Decoder):
         require_flags(by_confidence=self.by_confidence)
 
     def tuning_grid(self, traits: Traits, sampled: bool) -> list[Settings]:
-        return [{"steps": steps, "by_confidence": surest} for steps in (16, 64) for surest in (False, True)]
+        return [{"steps": steps, "by_confidence": ranked} for steps in (16, 64) for ranked in (False, True)]
 
     def passes(self, model: Denoiser, rows: list[Row], sampler: Sampler) -> Iterator[None]:
         mask_id = require_mask(sampler)

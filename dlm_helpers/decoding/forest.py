@@ -19,8 +19,8 @@ CHILDREN = 8  # the most tokens that are tried at one position
 SURE_COPY = 0.85  # below this probability, a drafter judges a copy better than the length of its match does
 
 
-def within(grammar: Grammar, answer: list[int], chances: dict[int, float]) -> dict[int, float]:
-    """Keep the drafts that may follow `answer`. A forced token is certain, and a refused one is never tried."""
+def allowed_drafts(grammar: Grammar, answer: list[int], chances: dict[int, float]) -> dict[int, float]:
+    """Return the drafted tokens that the grammar allows after `answer`. A forced token gets probability 1."""
     if (forced := grammar.forced(answer)) is not None:
         return {forced: 1.0}
     return {token: chance for token, chance in chances.items() if grammar.admits([*answer, token])}
@@ -30,7 +30,7 @@ class TreeProposer:
     """Proposes a tree of copies, with as many nodes as are likely to save time. A subclass adds a `forecast`."""
 
     sure_copy = 0.0  # a copy from the text that is less likely than this is left to the forecast
-    depth_beside_copy = math.inf  # how far the forecast is asked along a sure copy
+    depth_beside_copy = math.inf  # from this depth on, a confident copy is followed without the forecast
 
     def __init__(self, rows: list[Row], costs: CostModel, size: int, branches: bool) -> None:
         """Allow up to `size` nodes in a tree, which is a chain unless `branches` is true."""
@@ -77,7 +77,7 @@ class TreeProposer:
             for copy in copies:
                 chances[copy.tokens[at]] = max(chances.get(copy.tokens[at], 0), copy.chance(at))
             if row.grammar:
-                chances = within(row.grammar, [*answer, *path], chances)
+                chances = allowed_drafts(row.grammar, [*answer, *path], chances)
             ranked = sorted(chances, key=chances.__getitem__, reverse=True)[: None if self.branches else 1]
             return {token: chances[token] for token in ranked if not row.is_end(token)}
 
@@ -102,7 +102,7 @@ class TreeProposer:
 
 
 class NgramTreeProposer(TreeProposer):
-    """Adds the guesses of n-grams, each with one probability."""
+    """Adds the guesses of n-grams to the tree, all with the same probability `chance`."""
 
     def __init__(self, *tree: Any, drafters: list[NgramDrafter], chance: float) -> None:
         super().__init__(*tree)
@@ -116,7 +116,7 @@ class NgramTreeProposer(TreeProposer):
 
 
 class MaskTreeProposer(TreeProposer):
-    """Adds what the model predicts for a block of masks, which takes every other pass."""
+    """Adds the model's predictions for a block of masks to the tree. Every other pass is spent on the masks."""
 
     def __init__(self, *tree: Any, sampler: Sampler, length: int) -> None:
         super().__init__(*tree)

@@ -68,7 +68,7 @@ def has_exact_cache(model: Any) -> bool:
 
 
 def open_session(model: CachedModel, rows: list[Row], overrun: int = 0, exact: bool = True) -> Session:
-    """Open an empty cache for the rows, with room for a draft that reaches `overrun` tokens past the budget."""
+    """Open a cache, which `on_open` may fill, with room for a draft that reaches `overrun` tokens past the budget."""
     if exact and not has_exact_cache(model):
         raise ValueError("this decoder reads finished text causally, and this model has only full attention")
     if not all(row.prompt for row in rows):
@@ -88,7 +88,7 @@ def open_drafting(model: DraftingModel, rows: list[Row], overrun: int = 0) -> Dr
 
 
 def feed(session: Session, rows: list[Row], extra: list[list[int]], noisy: int = 0, keep: int = 1) -> Tensor:
-    """Run one pass over each open row's uncached tokens and then its `extra` ones. Causal logits are processed."""
+    """Run one pass over each unfinished row's uncached and `extra` tokens, and return the processed logits."""
     tokens = [[] if row.finish_reason else row.uncached() + more for row, more in zip(rows, extra, strict=True)]
     logits = session(tokens, [row.cached for row in rows], noisy, keep)
     for b, row in enumerate(rows):

@@ -1,4 +1,4 @@
-"""Drafts that need no network: what followed the text's last tokens before is guessed to follow them again."""
+"""Drafts that need no network: they guess that the text's last tokens are followed by what followed them earlier."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 LONGEST_MATCH = 64
 SURE_MATCH = 4  # tokens. After so long a match, the answer is taken to be at that place in the prediction
-PREDICTION_CREDIT = 4  # a match in a prediction is worth one in the text that is so many tokens longer
+PREDICTION_BONUS = 4  # a match in a prediction is worth one in the text that is so many tokens longer
 
 
 class Copy(NamedTuple):
@@ -16,18 +16,18 @@ class Copy(NamedTuple):
     matched: int  # the tokens before them that agree with the end of the text
 
     def chance(self, depth: int) -> float:
-        """Estimate the probability of the token at `depth`, if those before it were right. A long match goes on."""
+        """Estimate the probability of the token at `depth`, given those before it. It grows with the match."""
         length = self.matched + depth
         return max(length, 1) / (length + 2)
 
 
 def token_string(tokens: Iterable[int]) -> str:
-    """Give each token a character, so that Python's string search does the matching."""
+    """Return a string with one character for each token, so that Python's string search does the matching."""
     return "".join(map(chr, tokens))
 
 
 def longest_match(ending: str, source: str, near: int, shortest: int = 1) -> tuple[int, int]:
-    """Return the length of the longest end of `ending` that is in `source`, and where it ends there.
+    """Return the length of the longest suffix of `ending` that is in `source`, and where it ends there.
 
     Of several places, the first after `near` is taken, or else the last. Under `shortest` tokens, the length is 0.
     """
@@ -62,8 +62,8 @@ class Prediction:
         if matched >= SURE_MATCH:
             self.place = end
         matched, end = longest_match(ending[-LONGEST_MATCH:], self.source, self.place)
-        credit = PREDICTION_CREDIT if matched or not answer else 0
-        return Copy(self.tokens[end : end + length], matched + credit)
+        bonus = PREDICTION_BONUS if matched or not answer else 0
+        return Copy(self.tokens[end : end + length], matched + bonus)
 
 
 NgramTable = Mapping[tuple[int, ...], int]  # context -> its most frequent next token

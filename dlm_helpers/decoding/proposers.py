@@ -15,7 +15,7 @@ from .trees import NO_FORECAST, Forecast, Path
 
 
 class NgramProposer:
-    """Guesses that what followed the text's last tokens before will follow them again."""
+    """Proposes a chain of tokens for each row by n-gram lookup."""
 
     def __init__(self, drafters: list[NgramDrafter], length: int) -> None:
         self.drafters = drafters
@@ -30,11 +30,11 @@ class NgramProposer:
         ]
 
     def observe(self, result: Result) -> None:
-        """Do nothing, since the rows have all that it needs."""
+        """Ignore the result, since n-gram drafts depend only on the rows' text."""
 
 
 def likely_lengths(logits: Tensor, threshold: float) -> list[int]:
-    """Return how many of each row's first tokens are all right with this probability, by the logits (B, K, V)."""
+    """Return the length of each row's longest greedy draft whose joint probability reaches `threshold`."""
     chance = logits.softmax(-1, dtype=torch.float32).amax(-1).cumprod(1)
     return (chance >= threshold).sum(1).tolist()
 
@@ -101,7 +101,7 @@ class DrafterForecasts:
                 self.answers[b] = row.tokens[: start + len(columns) + 1 - len(chosen) - len(row.prompt)] + chosen
 
     def forecast(self, b: int, plan: DraftPlan) -> Forecast:
-        """Forecast what follows a row's tokens: the tentative ones, and any that a grammar forced, included."""
+        """Forecast what follows a row's tokens, including tentative ones and any that a grammar forced."""
         if b not in self.answers:
             return NO_FORECAST
         row = self.rows[b]

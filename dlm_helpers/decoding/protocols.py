@@ -2,8 +2,8 @@
 
 A block-causal model also has a `block_size`: each token sees its whole block, and blocks are counted from position 0.
 One that was trained under full attention says so with `full_attention`, and then no decoder trusts its cache.
-One that says `reads_trees` has sessions that also take `parents=`: for each row, those of the tree that its tokens end
-in. Each of these sees only its ancestors, and is cached in the slot of its place in the pass.
+With `reads_trees`, a row's tokens may end in a tree, and the session's `parents=` gives the parent of each of its
+nodes. A node sees only the text and its ancestors, and is cached in the slot of its place in the pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ class DraftPlan(NamedTuple):
     confidence: float = 0.8  # a position of a block that is less sure than this waits for the drafter's next pass
     block_size: int | None = None  # if it is to be less than the drafter's own
     min_prob_for_pass: float = 0.0  # the probability that a path needs, to get a further pass after it
-    min_prob_for_step: float = 0.0  # and to get a step of the sequential head
+    min_prob_for_step: float = 0.0  # the probability that a path needs, to get a step of the sequential head
     show: Callable[[list[int]], None] | None = None  # is given the drafted answer after each pass
 
 
@@ -49,7 +49,7 @@ class DraftingSession(Session, Protocol):
     reads_trees: bool
 
     def remember(self, row: int, start: int, columns: list[int]) -> None:
-        """Note that, of the tokens that the last pass read, these are the row's text from position `start` on."""
+        """Record that the tokens at `columns` of the last pass are the row's text from position `start` on."""
 
     def forecast(self, row: int, answer: list[int], plan: DraftPlan) -> Forecast:
         """Forecast the likeliest tokens after `answer` and any path. All but its last token has been remembered."""
@@ -71,7 +71,7 @@ class Denoiser(Protocol):
 
 
 class Scorer(Protocol):
-    """A denoiser that is told the noise level, and gives ratios in place of logits (SEDD)."""
+    """Gives SEDD's scores, which are ratios of probabilities, for a noisy text and its noise level."""
 
     @property
     def context(self) -> int: ...

@@ -51,7 +51,7 @@ class Row:
     logprobs: list[float] | None = None  # of `tokens`, if they are wanted
     top_count: int = 0
     top_logprobs: list[dict[int, float]] = field(default_factory=list)  # the `top_count` likeliest in each one's place
-    logits: Tensor | None = field(default=None, repr=False)  # the model's own, for what the latest pass may settle
+    logits: Tensor | None = field(default=None, repr=False)  # the latest pass's raw logits, kept for `logprobs`
     drafter_passes: list[Draft] = field(default_factory=list)  # the passes of a drafter of whole answers
 
     @property
@@ -103,7 +103,7 @@ class Row:
     def advance(
         self, final: Sequence[int], pending: Sequence[int] = (), cached: int = 0, unverified: bool = False
     ) -> None:
-        """Record a pass that read `uncached()` and accepted the tokens `final`, of which it also cached `cached`."""
+        """Record a pass that read `uncached()` and accepted the tokens `final`, the first `cached` of them cached."""
         self.cached = len(self.prompt) + len(self.tokens) + cached
         self.settle(final)
         if self.logprobs is not None and self.logits is not None:
@@ -125,6 +125,6 @@ class Row:
             self.drafts[-1] = Draft(settled, tuple(draft[: self.room]), seconds, unverified=True)
 
     def record_drafter_pass(self, answer: Sequence[int]) -> None:
-        """Record a pass of a drafter, after which its draft of the whole answer is this, masks included."""
+        """Record a drafter's pass. `answer` is its draft of the whole answer so far, masks included."""
         pending = tuple(answer[len(self.tokens) : self.budget])
         self.drafter_passes.append(Draft(len(self.tokens), pending, time.perf_counter() - self.began, unverified=True))

@@ -1,4 +1,4 @@
-"""Turning logits into tokens. Every draw is made here, in fp64, which keeps a tail of rare tokens at its rate."""
+"""Turning logits into tokens. Every token is drawn here, in fp64, so that rare tokens keep their probability."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .checks import is_number, require_count
 
-CUT = 1e4  # the penalty, in nats, that stands for an impossible token
+CUT_PENALTY = 1e4  # in nats. It stands for an impossible token
 CHUNK = 128
 
 
@@ -77,10 +77,10 @@ class Sampler:
 
     def log_weights(self, logits: Tensor) -> Tensor:
         """Return finite log-probabilities, since a constraint may need a token that top-k or top-p would cut."""
-        logits = logits.double().clamp_min(-CUT)
+        logits = logits.double().clamp_min(-CUT_PENALTY)
         log_p = (logits / (self.temperature or 1)).log_softmax(-1)
         cuts = not self.greedy and (self.top_p < 1 or self.top_k)
-        return log_p - CUT * (self.probabilities(logits) == 0) if cuts else log_p
+        return log_p - CUT_PENALTY * (self.probabilities(logits) == 0) if cuts else log_p
 
     def uniform(self, like: Tensor) -> Tensor:
         return torch.rand(like.shape, generator=self.generator, dtype=torch.float64).to(like.device)
@@ -88,7 +88,7 @@ class Sampler:
     def noise(self, rows: int, length: int, label: int) -> Tensor:
         """Return uniform numbers (rows, length), for a decoder that needs some even when it is greedy.
 
-        Then they depend on `label` and the position alone, so that greedy text does not depend on the seed or batch.
+        When greedy, they depend on `label` and the position alone, so the text does not depend on the seed or batch.
         """
         if not self.greedy:
             return self.uniform(torch.empty(rows, length))

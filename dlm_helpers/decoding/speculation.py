@@ -49,7 +49,7 @@ class Proposal(NamedTuple):
 
     tokens: list[int]
     parents: list[int] | None = None  # of a tree's nodes. None is a chain
-    q: Tensor | None = None  # (tokens, V): what a chain was drawn from. None is a certain guess
+    q: Tensor | None = None  # (tokens, V): the distributions that a chain was drawn from, or None if not sampled
     masks: int = 0  # to append to a chain, for a draft of what follows. It is the same for all rows
 
 
@@ -71,7 +71,7 @@ class Proposer(Protocol):
         """Return a proposal for each row, finished or not."""
 
     def observe(self, result: Result) -> None:
-        """Learn what the pass gave. The rows have been advanced."""
+        """Take note of a pass's result, after the rows have been advanced."""
 
 
 def verify_chains(logits: Tensor, proposals: dict[int, Proposal], sampler: Sampler) -> dict[int, list[int]]:

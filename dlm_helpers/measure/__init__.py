@@ -1,4 +1,4 @@
-"""Quality and speed, measured so as to survive a sceptic."""
+"""Measuring the quality and speed of decoders, against baselines and with confidence intervals."""
 
 from .comparison import compare
 from .exact import RuleScore, score_rule

@@ -65,7 +65,7 @@ def lenient_scores(check: Check, cases: Sequence[Case], answers: Sequence[str]) 
 def trivial_scores(
     check: Check, cases: Sequence[Case], commonest: str, best: Sequence[str]
 ) -> dict[str, dict[str, float]]:
-    """Score what is to be had without understanding a prompt. `best` are the answers of the best decoder."""
+    """Score three baselines that need no understanding of a prompt. `best` are the best decoder's answers."""
     answers = {
         "the commonest answer": [commonest for _ in cases],
         "a copy of the prompt": [last_request(case.prompt) for case in cases],
@@ -150,7 +150,7 @@ class Evaluation:
         return keys if self.task or all(safe) else keys | self.divided.leaked
 
     def ngrams(self, model: Model) -> NgramTable:
-        """Return a model's n-grams. One that was shared has none, and gets them from the training split here."""
+        """Return a model's n-gram table. A model that was shared without one gets it from the training split."""
         if (
             model.traits.ngrams
             or not model.training

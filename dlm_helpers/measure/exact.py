@@ -1,4 +1,4 @@
-"""The error of an unmasking rule alone: what it makes of a perfect model, summed over every text."""
+"""The error that an unmasking rule adds to a perfect denoiser, computed exactly by enumerating every text."""
 
 import math
 from dataclasses import dataclass

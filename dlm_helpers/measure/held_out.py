@@ -43,11 +43,11 @@ def offer(sample: list[T], item: T, seen: int, size: int, rng: random.Random) ->
 class HeldOut:
     """Holds a random sample of the test split, and what its baselines need from the training split."""
 
-    pairs: list[Pair]  # a random sample of the test split, with each prompt once,
-    texts: list[str]  # which has one of these two kinds
+    pairs: list[Pair]  # a random sample of the test split, with each prompt once; empty for plain text
+    texts: list[str]  # a random sample of pieces of the test text; empty for pairs
     commonest_answer: str = ""  # in a sample of the training split
-    repeats: int = 0  # of a test prompt, which are further references and not further cases
-    validation: "HeldOut | None" = None  # the same sample of that split, to tune on
+    repeats: int = 0  # how many test pairs repeat a prompt, and so add a reference and not a case
+    validation: "HeldOut | None" = None  # a sample of the validation split, to tune on
     references: dict[Turns, list[str]] = field(default_factory=dict)  # every answer that a held-out prompt has
     answers_are_labels: bool = False  # whether training has only a few different ones
     trained_on: int = 0  # how many test cases were left out, because a model was trained on them
@@ -55,7 +55,7 @@ class HeldOut:
 
     @classmethod
     def of(cls, data: SplitData, seed: int, count: int = 0, trained: Container[int] = ()) -> "HeldOut":
-        """Sample `count` pairs, if that is more than usual. What has a `prompt_key` in `trained` is not held out."""
+        """Sample text, or up to max(`count`, `MOST_PAIRS`) pairs. Cases with a key in `trained` are left out."""
         rng = random.Random(seed)
         size = max(count, MOST_PAIRS) if data.pairs else MOST_PIECES
         seen = Counter[str]()
@@ -106,7 +106,7 @@ class HeldOut:
         return [tokenizer.decode(ids) for ids in random.Random(0).sample(openings, min(count, len(openings)))]
 
     def compressed_bits_per_byte(self) -> float:
-        """Return what the test text adds to the training text, under the better of two general compressors."""
+        """Return the test text's bits per byte under the better of bzip2 and LZMA, primed with training text."""
         primer, raw = self.primer.encode(), "".join(self.texts).encode()
         added = (len(compress(primer + raw)) - len(compress(primer)) for compress in (bz2.compress, lzma.compress))
         return 8 * min(added) / len(raw)

@@ -70,7 +70,7 @@ def by_label(decoders: Chosen) -> dict[str, str | Decoder]:
 
 
 def ngram_tree(model: Model) -> Contestant:
-    """Return a drafter's control: the same tree of drafts, filled from n-grams."""
+    """Return the baseline for a drafter: the same tree of drafts, filled from n-grams."""
     return Contestant(model, model.decoder(NgramTree()), "n-grams in a tree")
 
 

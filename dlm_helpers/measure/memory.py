@@ -31,7 +31,7 @@ def peak_of_decoder(
 
 
 def peak_alone(measure: Callable[..., float | None], compiled: bool, **arguments: Any) -> float | None:
-    """Call `measure` in a new process. If it compiles, an earlier process builds first, so that is not counted."""
+    """Call `measure` in a new process. If `compiled`, an earlier process builds, so that building is not measured."""
     if compiled:
         call_in_child(measure, **arguments)
     return call_in_child(measure, **arguments)

@@ -27,8 +27,8 @@ def race(
     """Let the entries take turns at the prompts, so that a noisy machine slows them alike.
 
     An entry is slowed by the one before it, which may leave its threads asleep and its caches cold. So the order is
-    shuffled for every `turn` prompts, and a turn of several begins with an untimed answer. Use that with rivals in
-    other processes.
+    shuffled for every `turn` prompts, and a turn of several begins with an untimed answer. Use a `turn` above 1
+    for rivals in other processes.
 
     The first `warm_up` prompts are also run beforehand, untimed. CUDA graphs should warm up on all of them, since each
     shape is captured when it is first met. No model reuses more of a prompt than its chat template's opening.

@@ -1,4 +1,4 @@
-"""Tidy rows: one measurement to a line of JSON, each with all that is needed to tell its run from any other."""
+"""Results as JSON Lines: one measurement to a row, with all that is needed to identify its run."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""What a comparison on a user's data comes to, in plain words."""
+"""The verdict of a comparison on a user's data: which decoder to use, and why."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ TRY_A_DRAFTER = "A drafter may be faster, with the same answers: dlm.train_draft
 Measured = dict[str, Any]  # one decoder's row of the results
 
 
-def size_of(measure: str, row: Measured) -> float:
+def scale_of(measure: str, row: Measured) -> float:
     return 100.0 if measure == "chrf" else max(1.0, abs(row[measure][0]))
 
 
@@ -29,7 +29,7 @@ def merit(row: Measured, measures: Sequence[str]) -> float:
 def as_good(row: Measured, bar: Measured, measures: Sequence[str]) -> bool:
     if not measures:
         return bool(row["bits_per_byte"][0] <= bar["bits_per_byte"][0] * (1 + TOLERANCE))
-    return all(row[each][0] >= bar[each][0] - TOLERANCE * size_of(each, bar) - 1e-9 for each in measures)
+    return all(row[each][0] >= bar[each][0] - TOLERANCE * scale_of(each, bar) - 1e-9 for each in measures)
 
 
 def in_words(measure: str, value: float) -> str:
@@ -55,7 +55,7 @@ def advice(results: dict[str, Any]) -> str:
 
 
 def not_learned(results: dict[str, Any]) -> str | None:
-    """Say that the task was not learned, unless by some measure the best decoder surely beats every trivial answer."""
+    """Return a verdict that nothing was learned, or None if the best decoder significantly beats the baselines."""
     rows = results["rows"].values()
     who = "Neither model learned" if TWIN in results["rows"] else "The model has not learned"
     if not results["measures"]:
@@ -90,8 +90,8 @@ def speed_over(row: Measured, other: Measured) -> tuple[float, float, float]:
 def choice(rows: dict[str, Measured], measures: Sequence[str]) -> tuple[bool, str]:
     """Return whether diffusion is advised, and the advice in words.
 
-    It is advised if it is surely more accurate than every decoder without it, or as good and surely faster. On open
-    text only its verified drafts count, since a bound on the likelihood does not judge parallel samples.
+    It is advised if it is significantly more accurate than every decoder without it, or as good and significantly
+    faster. On open text only its verified drafts count, since the ELBO does not judge parallel samples.
     """
 
     def stated(label: str) -> str:

@@ -15,7 +15,7 @@ from ..text.tokenizer import Tokenizer
 from ..text.tools import JSON_LINES, CallFormat, call_rules
 from .request import Request
 
-KEPT = 8
+KEPT = 8  # how many automata, and how many grammars, are cached
 
 
 class Constraints:
@@ -62,12 +62,12 @@ class Constraints:
         return call_rules(self.engine, form, request.described_tools, request.choice), "these tools"
 
     def last_thought_tag(self, prompt: Sequence[int]) -> str | None:
-        """Return the tag that ends the prompt, since a template may open a thought or write an empty one."""
+        """Return the thinking tag that ends the prompt, if any. A template may open a thought or write an empty one."""
         ending = self.tokenizer.show(prompt[-4:]).rstrip()
         return next((tag for tag in (THINK, THINK_END) if self.think_end is not None and ending.endswith(tag)), None)
 
     def grammar(self, request: Request, prompt: Sequence[int] = ()) -> Matcher:
-        """Return a grammar that binds the answer, and not a thought before it. Each row needs a `fresh` copy."""
+        """Return a grammar that constrains the answer but not a thought before it. Each row needs a `fresh` copy."""
         rules, what = self.answer_rules(request)
         tag = self.last_thought_tag(prompt)
         start = "answer"

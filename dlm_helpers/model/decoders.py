@@ -15,8 +15,8 @@ from .effort import EffortWarning, effort_decoder, effort_level, require_effort
 from .request import Request, warn_caller
 from .runners import Parts
 
-OPEN_DRAFT = 8  # where each word is a choice, a longer draft only costs more
-WHOLE_DRAFT = 64
+OPEN_DRAFT = 8  # the draft length for open-ended text, where a longer draft is seldom accepted
+WHOLE_DRAFT = 64  # the draft length for a drafter of whole answers
 DECODERS: dict[str, tuple[Decoder, ...]] = {  # a name means the first of its decoders that a model can use
     "speculative": (Drafted(), Speculative()),
     "overlapped": (Overlapped(),),

@@ -34,21 +34,19 @@ class Generation:
     opening_draft: Sequence[int] = field(default=(), repr=False, compare=False)  # what stood there before any pass
     spacing: Sequence[str] = field(default=(), repr=False, compare=False)  # drawn before each token, to shape a grid
     logprobs: list[float] | None = field(default=None, repr=False, compare=False)  # of `tokens`
-    thinking: str = field(default="", repr=False)  # before an answer that has a form
+    thinking: str = field(default="", repr=False)  # the thought before an answer to a regex, schema or tools
     cut_short: bool = field(default=False, repr=False)  # whether it lacks the form that was asked for
     schema: Any = field(default=None, repr=False, compare=False)
     calls: Sequence[dict[str, Any]] = field(default=(), repr=False)
     prose: str = field(default="", repr=False)  # before the calls
-    drafter_passes: Sequence[Draft] = field(
-        default=(), repr=False, compare=False
-    )  # a drafter's passes over a whole answer
+    drafter_passes: Sequence[Draft] = field(default=(), repr=False, compare=False)  # by a drafter of whole answers
     top_logprobs: Sequence[dict[int, float]] = field(default=(), repr=False, compare=False)  # by id, likeliest first
     prompt_tokens: int = field(default=0, repr=False)
     cached_tokens: int = field(default=0, repr=False, compare=False)  # those of the prompt that were not read again
 
     @cached_property
     def history(self) -> list[Draft]:
-        """Return the model's passes and any `drafter_passes` of a drafter, in the order of their times."""
+        """Return the model's passes and any drafter's, in the order in which they ran."""
         return sorted([*self.drafts, *self.drafter_passes], key=lambda draft: draft.seconds)
 
     @property
@@ -85,14 +83,14 @@ class Generation:
         return [secrets.token_hex(5)[:9] for _ in self.calls]
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        """In a notebook, play the denoising."""
+        """Show the denoising as an animation in a notebook."""
         from ..display.animation import animate
 
         return {"image/gif": base64.b64encode(animate(self).gif).decode(), "text/plain": self.text}
 
 
 class Frame(NamedTuple):
-    """Shows an answer after one pass."""
+    """Holds an answer as it stands after one pass."""
 
     settled: str
     draft: str  # what may still change, with ░ at open positions
@@ -123,7 +121,7 @@ def before_stop(text: str, stops: tuple[str, ...]) -> str:
     return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
-def without_begun_stop(text: str, stops: tuple[str, ...]) -> str:
+def without_partial_stop(text: str, stops: tuple[str, ...]) -> str:
     begun = (size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
     return text[: len(text) - max(begun, default=0)]
 
@@ -148,7 +146,7 @@ class Detokenizer:
         return text.removeprefix(" ") if row.first_tokens else text  # token healing took that space from the prompt
 
     def holds_stop(self, row: Row, tokens: list[int]) -> bool:
-        """Return whether the answer, after any thought, has a stop string. One may spell a special token."""
+        """Return whether the answer, after any thought, has a stop string, which may spell a special token."""
         answer = tokens[self.constraints.thought_length(row.prompt, tokens) :]
         with_specials = "" if all(map(self.tokenizer.is_text, answer)) else self.tokenizer.show(answer)
         return any(stop in text for text in (self.decoded(row, answer), with_specials) for stop in self.request.stops)
@@ -175,7 +173,7 @@ class Detokenizer:
             return self.text(row)
         if self.task and type(self.task).tidy is not Task.tidy:  # it may rewrite the whole answer at the end
             return ""
-        return without_begun_stop(self.text(row).rstrip("\ufffd"), self.request.stops)
+        return without_partial_stop(self.text(row).rstrip("\ufffd"), self.request.stops)
 
     def unfinished_text(self, row: Row, tokens: list[int]) -> str:
         hidden = self.hidden_thought(row, tokens)
@@ -183,11 +181,11 @@ class Detokenizer:
         return text.lstrip("\n") if hidden else text
 
     def settled_and_draft(self, row: Row, draft: Draft) -> tuple[str, str]:
-        """Split an unfinished text. Under `stop` no draft is shown, since it might hold a piece of a stop string."""
+        """Return the final text and the draft after it. With `stop` there is none, as it may hold a stop string."""
         tokens = row.tokens[: draft.settled]
         settled = self.unfinished_text(row, tokens)
         if self.request.stops:
-            return without_begun_stop(settled, self.request.stops), ""
+            return without_partial_stop(settled, self.request.stops), ""
         whole = self.unfinished_text(row, [*tokens, *draft.pending])
         return whole[: len(settled)], whole[len(settled) :]
 

@@ -1,4 +1,4 @@
-"""The text-level object that users hold."""
+"""`Model`, which generates, streams, infills, revises and scores text."""
 
 import os
 import pickle
@@ -113,13 +113,13 @@ class Model:
 
     @property
     def takes_messages(self) -> bool:
-        """Return whether it was made to answer messages, and not to continue text or to answer a task's prompt."""
+        """Return whether the model answers messages, rather than continuing text or answering a task's prompt."""
         chats = self.tokenizer.chats and not getattr(self.tokenizer, "looks_like_base", False)
         return not self.task and (chats or self.traits.answers)
 
     @property
     def takes_history(self) -> bool:
-        """Return whether it can use a chat's earlier turns. Older checkpoints record only their data's columns."""
+        """Return whether the model can use earlier turns. Older checkpoints record only their data's columns."""
         if not (self.takes_messages and self.traits.answers):
             return self.tokenizer.chats and not self.task
         data = self.training["data"]
@@ -254,7 +254,7 @@ class Model:
             seed: None is fresh each time.
             stop: A string or a list. The text ends before the first match.
             logprobs: Keeps each token's log-probability, before any other option acts.
-            top_logprobs: Also keeps so many of the likeliest tokens in each one's place.
+            top_logprobs: Also keeps this many of the likeliest tokens at each position.
             decoder: One of the names in `self.decoders`, or a decoder object.
             effort: "instant", "low", "medium" or "high".
             sliding_window: Lets a text model go past its context, forgetting the oldest text.
@@ -279,7 +279,7 @@ class Model:
     def stream(
         self, prompt: Prompt = "", max_new_tokens: int | None = None, *, append: bool = False, **options: Any
     ) -> Stream:
-        """Give the whole text after each pass, with ░ at open positions. It takes the keywords of `generate`.
+        """Yield the whole text after each pass, with ░ at open positions. It takes the keywords of `generate`.
 
         With `append`, each item is only the final text that is new, which may be empty, and the items join to the
         answer. At its end, the stream has the `generation`.

@@ -12,24 +12,24 @@ from ..text.tokenizer import Tokenizer, shared_length
 
 MOST_TEXTS = 8
 MOST_BYTES = 2**31
-REPLACED_SHARE = 0.9  # a text replaces an earlier one of which it repeats this much
+REPLACED_SHARE = 0.9  # a new text replaces a stored one if it begins with this share of it
 
-racing = ContextVar("racing", default=False)
+opening_only = ContextVar("opening_only", default=False)
 
 
 @contextmanager
 def without_prefix_cache() -> Iterator[None]:
-    """Let models reuse only their chat template's opening, so that timing a prompt again gives the same cost."""
-    token = racing.set(True)
+    """Limit prefix caching to the chat template's opening, so that a prompt costs the same whenever it is timed."""
+    token = opening_only.set(True)
     try:
         yield
     finally:
-        racing.reset(token)
+        opening_only.reset(token)
 
 
 class Prefix(NamedTuple):
     tokens: list[int]
-    saved: dict[str, Tensor]  # what a session's `save` gave. Each tensor's last dimension but one is the position
+    saved: dict[str, Tensor]  # from a session's `save`. Positions run along each tensor's dimension -2
 
     @property
     def size(self) -> int:
@@ -37,7 +37,7 @@ class Prefix(NamedTuple):
 
 
 class PrefixCache:
-    """Holds what one model computed for its latest texts. The least recently used is dropped first."""
+    """Holds the keys and values of one model's latest texts. The least recently used is dropped first."""
 
     def __init__(self, tokenizer: Tokenizer, weights: Sequence[Tensor] = ()) -> None:
         """Watch `weights`, since a change to one makes every stored key and value wrong."""
@@ -47,7 +47,7 @@ class PrefixCache:
         self.prefixes: list[Prefix] = []  # the latest first
 
     def usable(self, text: list[int]) -> list[int]:
-        return text[: shared_length(text, self.tokenizer.opening)] if racing.get() else text
+        return text[: shared_length(text, self.tokenizer.opening)] if opening_only.get() else text
 
     def restore(self, session: Any, rows: list[Row]) -> None:
         """Fill a new session with the longest stored prefix that all rows share. Each still reads its last token."""

@@ -84,7 +84,7 @@ class PromptEncoder:
         return self.task.prepare(prompt, request.effort or "high")
 
     def _continuation(self, encode: Callable[[str], list[int]], text: str, heal: bool) -> Encoded:
-        """Encode text to continue. To `heal` leaves a last space to the first new token, as it was in training."""
+        """Encode text to continue. With `heal` (token healing), a trailing space moves to the first new token."""
         if heal and text.endswith(" ") and self.tokenizer.spaced_ids:
             return Encoded(encode(text[:-1]), True, self.tokenizer.spaced_ids)
         return Encoded(encode(text), True)
@@ -100,7 +100,7 @@ class PromptEncoder:
         return encoded._replace(continues_text=bool(last["content"]), is_chat=True)
 
     def _chat_tokens(self, messages: list[Message], request: Request, begun: str = "") -> list[int]:
-        """Encode messages, and any `begun` answer. A tuned model is not told of tools in words that it never saw."""
+        """Encode messages, and any `begun` answer. Tools are left out for a tuned model that never saw them listed."""
         tokenizer = self.tokenizer
         whole = [*messages, {"role": "assistant", "content": begun}]
         if self.answers and not (self.task or tokenizer.chats):

@@ -20,12 +20,12 @@ EMBEDDINGS = "embeddings.safetensors"
 
 
 def weights_key(parts: Parts) -> object:
-    """Return what tells these weights from all others. A checkpoint's fingerprint already covers all of its own."""
+    """Return the weights' cache key. A published model's files are hashed; a checkpoint's fingerprint suffices."""
     return parts.fingerprint, hash_files(parts.files), parts.network.config
 
 
 def int8_parts(load_on: Callable[[torch.device], Parts]) -> Parts:
-    """Return a model's parts for the int8 path. `load_on` loads them, with no weights on the device "meta"."""
+    """Return a model's parts for the int8 path. `load_on` loads them on a device; on "meta" it loads no weights."""
     require_extra("onnxruntime", "dtype='int8' needs")
     import onnxruntime
 

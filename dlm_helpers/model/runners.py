@@ -38,9 +38,9 @@ class Parts:
     training: dict[str, Any]
     ngrams: NgramTable = field(default_factory=dict)
     drafter: Drafter | None = None
-    name: str = ""  # these two say which drafters belong to it
+    name: str = ""  # the name and the fingerprint say which drafters belong to it
     fingerprint: str = ""
-    prompts: Tensor = NO_PROMPTS  # as `Checkpoint` has them
+    prompts: Tensor = NO_PROMPTS  # the keys of the prompts that it was trained on
     files: frozenset[Path] = frozenset()  # of a published model's weights
     # With stored int8 weights, `network` has only its embeddings, and these three stand in for the rest.
     int8_folder: Path | None = None
@@ -93,10 +93,10 @@ def decoders_view(runner: Runner, parts: Parts) -> Any:
 
 
 MOST_ROWS = 1024
-ALWAYS_WHOLE = 16  # so short a list is meant as one batch
-FREE_PADDING = 512  # tokens, which cost less than another batch would
+MOST_UNSPLIT_ROWS = 16  # a list this short is never split to save memory
+FREE_PADDING = 512  # this many tokens of padding cost less than another batch would
 MOST_BYTES = {"cpu": 2**30, "mps": 2**30, "cuda": 2**32}  # for a batch's cache and one pass, roughly
-BYTES_A_LOGIT = 24  # sampling holds several copies, in fp64
+BYTES_PER_LOGIT = 24  # sampling holds several copies, in fp64
 
 
 def row_bytes(network: Any, traits: Traits, decoder: Decoder, length: int) -> int:
@@ -107,7 +107,7 @@ def row_bytes(network: Any, traits: Traits, decoder: Decoder, length: int) -> in
     activations = 64 * width + 8 * length  # the second term is the attention mask
     predicted = length if traits.attention == "full" else 1
     predicted = max(predicted, *(getattr(decoder, name, None) or 1 for name in ("draft_length", "block_size")))
-    return int(length * (cache + activations) + predicted * vocab_size * BYTES_A_LOGIT)
+    return int(length * (cache + activations) + predicted * vocab_size * BYTES_PER_LOGIT)
 
 
 def of_like_length(rows: list[Row]) -> list[list[Row]]:
@@ -126,7 +126,7 @@ def in_batches(rows: list[Row], network: Any, traits: Traits, decoder: Decoder) 
 
 
 def within_memory(rows: list[Row], network: Any, traits: Traits, decoder: Decoder) -> list[list[Row]]:
-    if len(rows) <= ALWAYS_WHOLE:
+    if len(rows) <= MOST_UNSPLIT_ROWS:
         return [rows]
 
     def length(row: Row) -> int:

@@ -1,4 +1,4 @@
-"""What `Model.stream` returns."""
+"""The iterator that `Model.stream` returns."""
 
 from collections.abc import Callable, Generator, Iterator
 
@@ -7,7 +7,7 @@ from .generation import Detokenizer, Generation
 
 
 class Stream(Iterator[str]):
-    """Gives a string for each pass: the whole text so far, or with `append` only the final text that is new."""
+    """Yields a string for each pass: the whole text so far, or with `append` only the final text that is new."""
 
     def __init__(
         self,
@@ -22,7 +22,7 @@ class Stream(Iterator[str]):
         self._detokenizer = detokenizer
         self._finish = finish
         self._append = append
-        self._given = 0  # characters
+        self._given = 0  # how many characters have been yielded, with `append`
         self._generation: Generation | None = None
         self.progress = 0.0  # the revealed share of the budget, which never falls and is 1 at the end
 
@@ -51,5 +51,5 @@ class Stream(Iterator[str]):
         return self._generation
 
     def close(self) -> None:
-        """Stop decoding, and free the cache."""
+        """Stop decoding, and release the KV cache. The model's prefix cache may keep what was read."""
         self._passes.close()

@@ -97,7 +97,7 @@ def infilled(model: Model, prefix: str, body: CompletionBody) -> Generation:
 
 
 class Answer:
-    """Runs one request. Making it checks the request, so a bad one fails before anything is sent."""
+    """Runs one request. The constructor checks it, so a bad one fails before anything is sent, and does any infill."""
 
     def __init__(self, model: Model, name: str, body: Body) -> None:
         self.body = body
@@ -119,8 +119,8 @@ class Answer:
                 self.outputs = [infilled(model, prefix, body) for prefix in prompts]
                 prompts = []
         self.streams = [model.stream(prompt, append=not body.diffusing, **body.keywords()) for prompt in prompts]
-        # Text cannot be sent early if it may turn out to be a call.
-        self.early = body.stream and not (isinstance(body, ChatBody) and body.tools and body.tool_choice != "none")
+        # Text is not streamed pass by pass if it may turn out to be a tool call.
+        self.sends_text = body.stream and not (isinstance(body, ChatBody) and body.tools and body.tool_choice != "none")
 
     def chunk(self, index: int, message: Json, progress: float = 1.0, **fields: Any) -> Json:
         written = {"delta": message} if self.chat else {"text": message.get("content", "")}
@@ -136,8 +136,8 @@ class Answer:
         return {"logprobs": logprobs, "finish_reason": "tool_calls" if out.calls else out.finish_reason}
 
     def last_chunks(self, index: int, out: Generation, text_was_sent: bool) -> Iterator[Json]:
-        unsent = ("role", "content") if text_was_sent else ("role",)
-        message = {key: value for key, value in message_of(out).items() if value and key not in unsent}
+        omitted = ("role", "content") if text_was_sent else ("role",)
+        message = {key: value for key, value in message_of(out).items() if value and key not in omitted}
         for number, call in enumerate(message.get("tool_calls", ())):
             call["index"] = number
         if message:
@@ -152,7 +152,7 @@ class Answer:
         return self.header | {"choices": choices, "usage": usage_of(self.outputs)}
 
     def events(self) -> Generator[Json | None, None, None]:
-        """Yield what is to be sent, and None after any other pass, so that the caller can stop between passes."""
+        """Yield each object to send, and None for a pass that sends nothing, so the caller can stop between passes."""
         if self.body.stream and self.chat:
             yield self.chunk(0, {"role": "assistant"}, progress=0.0)
         for index, out in enumerate(self.outputs if self.body.stream else ()):
@@ -160,11 +160,11 @@ class Answer:
         for index, stream in enumerate(self.streams):
             with closing(stream):
                 for text in stream:
-                    sends = self.early and (text or self.body.diffusing)
+                    sends = self.sends_text and (text or self.body.diffusing)
                     yield self.chunk(index, {"content": text}, stream.progress) if sends else None
             self.outputs.append(stream.generation)
             if self.body.stream:
-                yield from self.last_chunks(index, stream.generation, self.early)
+                yield from self.last_chunks(index, stream.generation, self.sends_text)
         if not self.body.stream:
             yield self.whole()
         elif self.body.stream_options.include_usage:

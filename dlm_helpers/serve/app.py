@@ -1,4 +1,4 @@
-"""The HTTP side of the server: who may ask, how much, and the queue for the one thread that runs the model."""
+"""The HTTP side of the server: access checks, size limits, and the queue for the one thread that runs the model."""
 
 import asyncio
 import ipaddress
@@ -89,7 +89,7 @@ class Server:
         self.app = Starlette(routes=routes, exception_handlers={HTTPException: error_response})
 
     def admit(self, request: Request) -> None:
-        """Refuse web pages, whether they post from another site or point a name of their own at this machine."""
+        """Refuse a request from a web page (cross-origin or by DNS rebinding), or one with a wrong API key."""
         if "origin" in request.headers:
             raise HTTPException(403, "requests from web pages are refused")
         host = request.headers.get("host", "").lower()
@@ -119,7 +119,7 @@ class Server:
             print(*traceback.format_tb(error.__traceback__), type(error).__name__, sep="", file=sys.stderr)
             send(HTTPException(500, f"{type(error).__name__}: {error}"))
 
-    async def attend(self, request: Request, body: Body, events: asyncio.Queue[Event]) -> None:
+    async def relay(self, request: Request, body: Body, events: asyncio.Queue[Event]) -> None:
         """Put an answer's events on the queue, until it ends or its client hangs up."""
         loop = asyncio.get_running_loop()
         gone = threading.Event()
@@ -128,7 +128,7 @@ class Server:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
         answering: asyncio.Future[Any] = loop.run_in_executor(self.worker, self.run, body, send, gone)
-        hanging_up = asyncio.ensure_future(request.receive())  # after the body, the only message is the end
+        hanging_up = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can arrive
         try:
             await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -143,7 +143,7 @@ class Server:
         if len(self.clients) >= LONGEST_QUEUE:
             raise HTTPException(429, f"{LONGEST_QUEUE} requests are already waiting", {"Retry-After": "1"})
         events = asyncio.Queue[Event]()
-        self.clients.add(client := asyncio.create_task(self.attend(request, body, events)))
+        self.clients.add(client := asyncio.create_task(self.relay(request, body, events)))
         client.add_done_callback(self.clients.discard)
         first = await events.get()  # the status waits for it, so that a bad request is never an empty 200
         if isinstance(first, HTTPException):

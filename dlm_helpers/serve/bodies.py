@@ -24,7 +24,7 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def without_nulls(cls, given: Any) -> Any:
-        """Take null for the default, as OpenAI does."""
+        """Drop the `BOOKKEEPING` parameters, and any that are null, which means the default as it does to OpenAI."""
         if not isinstance(given, dict):
             return given
         return {name: value for name, value in given.items() if value is not None and name not in BOOKKEEPING}

@@ -13,7 +13,7 @@ from .backbone import Transformer
 from .config import encode_positions
 
 MATRICES = ("qkv", "attention_out", "gate_up", "down")
-MOST_KEPT = 1100  # tokens in a pass. Above it, each layer's activations are computed again in the backward pass
+MOST_KEPT = 1100  # tokens in a pass. A longer pass uses activation checkpointing
 
 
 class LowRank(nn.Module):

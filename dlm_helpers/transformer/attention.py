@@ -14,7 +14,7 @@ Attention = Literal["causal", "full"] | Tensor
 
 def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
     """Return softmax(q k^T / sqrt(K)) v over the keys that each query sees. q is (B, H, L, K), k and v (B, G, S, K)."""
-    if (group := q.shape[1] // k.shape[1]) > 1:  # so many query heads share a key head
+    if (group := q.shape[1] // k.shape[1]) > 1:  # this many query heads share a key head
         k = k.repeat_interleave(group, 1)
         v = v.repeat_interleave(group, 1)
     scores = (q * q.shape[-1] ** -0.5) @ k.mT  # (B, H, L, S)
@@ -47,7 +47,7 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal
 
 
 def attend_to_train_in_bf16(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    """Attend in fp32 or by two plain products, since on a CPU the fused kernel trains slowly in bf16."""
+    """Attend in fp32 or by two plain matrix products, since on a CPU the fused kernel trains slowly in bf16."""
     if (grouped := q.shape[1] != k.shape[1]) or causal:
         mask = mask.float() if mask is not None and mask.is_floating_point() else mask
         with torch.autocast("cpu", enabled=False):
@@ -85,7 +85,7 @@ def linear(x: Tensor, weight: Tensor | nn.Module, bias: Tensor | None = None) ->
 
 @dataclass(slots=True)
 class LayerCache:
-    """Holds one layer's keys and values (B, H, S, K) in fixed buffers, where slot i has position i.
+    """Holds one layer's keys and values (B, G, S, K) in fixed buffers, where slot i has position i.
 
     Rolling back is free. A rejected draft or a noisy block stays in its slots, unseen, until it is overwritten.
     """
@@ -93,10 +93,10 @@ class LayerCache:
     keys: Tensor
     values: Tensor
     slots: int | Tensor = 0  # the first of a run of slots that all rows share, or each token's own (B, L)
-    in_use: int | None = None  # with slots of the second kind, how many to attend to
+    in_use: int | None = None  # how many slots to attend to, when `slots` is a tensor
 
     def write(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Store this pass's keys and values (B, H, L, K), and return those to attend to."""
+        """Store this pass's keys and values (B, G, L, K), and return those to attend to."""
         if isinstance(self.slots, int):
             start = self.slots
             count = k.shape[2]

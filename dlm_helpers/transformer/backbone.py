@@ -24,7 +24,7 @@ def time_features(t: Tensor) -> Tensor:
 
 
 class Layer(nn.Module):
-    """Applies attention and then SwiGLU. Projections are fused, since at this size a call costs more than its sums."""
+    """Applies attention and then SwiGLU. Projections are fused, since call overhead dominates at this size."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -117,7 +117,7 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """Return logits (B, L, V) for tokens (B, L), or (N, V) at the N positions where `select` (B, L) is True.
 
-        A timed network also needs each row's noise level `t` (B,), the chance that a token has been redrawn.
+        A timed network also needs each row's noise level `t` (B,), the chance that a token has been corrupted.
         """
         if isinstance(attention, str) and attention not in ("causal", "full"):
             raise ValueError(f"attention must be 'causal', 'full' or a tensor, not {attention!r}")
@@ -131,27 +131,27 @@ class Transformer(nn.Module):
     def hidden(
         self,
         tokens: Tensor,
-        turn: Encoding,
+        encoding: Encoding,
         attention: Attention,
         caches: Sequence[LayerCache] | None = None,
         t: Tensor | None = None,
         wanted: Wanted = None,
         outputs: dict[int, Tensor] | None = None,
     ) -> Tensor:
-        """Return the final states (B, L, D), or those `wanted`, for which causal attention must be a tensor.
+        """Return the final states (B, L, D), or only those `wanted`. With `wanted`, give causal attention as a mask.
 
-        `turn` is the position encoding. A layer whose index is a key of `outputs` leaves its whole output there.
+        A layer whose index is a key of `outputs` stores its whole output there.
         """
         x = F.embedding(tokens, self.embedding)
-        if isinstance(turn, Tensor) and self.position_embedding is not None:
-            x = x + F.embedding(turn, self.position_embedding)
+        if isinstance(encoding, Tensor) and self.position_embedding is not None:
+            x = x + F.embedding(encoding, self.position_embedding)
         if self.time_embedding is not None:
             if t is None:
                 raise ValueError("this network is timed, so it needs the noise level t")
             x = x + (time_features(t).to(x.dtype) @ self.time_embedding / TIME_FEATURES**0.5)[:, None]
         for index, layer in enumerate(self.layers):
             last = index == self.config.layers - 1 and not outputs
-            x = layer(x, turn, attention, caches[index] if caches else None, wanted if last else None)
+            x = layer(x, encoding, attention, caches[index] if caches else None, wanted if last else None)
             if outputs and index in outputs:
                 outputs[index] = x
         if outputs and wanted is not None:
@@ -159,7 +159,7 @@ class Transformer(nn.Module):
         return torch.rms_norm(x, (self.config.width,), self.final_norm, self.config.norm_eps)
 
     def pack(self) -> "Transformer":
-        """Store each layer's matrices column by column, which a CPU multiplies faster by a few tokens. Values stay."""
+        """Store each layer's matrices in column-major order, which is faster on a CPU for passes of a few tokens."""
         for weight in self.layers.parameters():
             weight.data = weight.t().contiguous().t()
         return self

@@ -84,11 +84,11 @@ def encode_positions(positions: Tensor, config: TransformerConfig) -> Encoding:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate each pair (x[i], x[i + K/2]) by its angle."""
     rotated = torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
-    return rotated if rotated.dtype == x.dtype else rotated.to(x.dtype)  # even an idle `to` takes microseconds
+    return rotated if rotated.dtype == x.dtype else rotated.to(x.dtype)  # even a no-op `to` takes microseconds
 
 
 @lru_cache(maxsize=8)
 def encoding_table(config: TransformerConfig, slots: int, device: torch.device) -> Encoding:
-    """Return the encodings of the positions from 0 to `slots`."""
+    """Return the encodings of the positions from 0 to `slots` - 1."""
     with torch.inference_mode(False):  # so that a pass with gradients can use it too
         return encode_positions(torch.arange(slots, device=device)[None], config)

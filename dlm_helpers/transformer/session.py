@@ -30,7 +30,7 @@ def without_gradients(call: Callable[Arguments, Tensor]) -> Callable[Arguments, 
 
 
 class CachedSession:
-    """Lets a session hand its keys and values on to a later one."""
+    """Saves and restores a session's keys and values, for prefix caching."""
 
     buffers: Any  # each layer's keys and then its values, (B, G, S, K)
 
@@ -121,7 +121,7 @@ class SoloSession(CachedSession):
         buffers = network.embedding.new_empty(config.layers, 2, 1, config.kv_heads, slots, config.head_width)
         self.buffers = buffers.flatten(0, 1)
         self.caches = [LayerCache(keys, values) for keys, values in buffers]
-        self.seen, self.hidden = network.embedding.new_tensor([0, -torch.inf])  # what attention adds to a key's score
+        self.seen, self.unseen = network.embedding.new_tensor([0, -torch.inf])  # what attention adds to a key's score
 
     @without_gradients
     def __call__(
@@ -133,7 +133,7 @@ class SoloSession(CachedSession):
         attention: Attention = "full"
         if length > max(noisy, 1):
             sees = visibility(start, length, noisy, self.block_size, parents[0] if parents else ()).to(weight.device)
-            attention = torch.where(sees, self.seen, self.hidden)
+            attention = torch.where(sees, self.seen, self.unseen)
         for layer in self.caches:
             layer.slots = start
         encoding = self.encodings
@@ -153,7 +153,7 @@ class Runner:
     """Runs a network for the decoders. Each session owns its cache, so any number may be open at once.
 
     A `block_size` is for a block-causal network, in which every token sees its whole block and the blocks before it.
-    `for_one_token` is the same network, stored as suits a pass of a single token.
+    `for_one_token` is the same network, in the memory layout that is fastest for a pass of a single token.
     """
 
     reads_trees = True
@@ -181,7 +181,7 @@ class Runner:
         return BatchSession(step, step.new_buffers(rows), self.block_size or 1)
 
     def denoise(self, xt: Tensor, t: Tensor | None = None) -> Tensor:
-        """Return logits (B, L, V) for xt (B, L), with no cache. Negative ids are padding, and t (B,) is the time."""
+        """Return logits (B, L, V) for xt (B, L), with no cache. Negative ids are padding; t (B,) is the noise level."""
         if self.block_size is None and bool((xt >= 0).all()):
             xt, *time = self.on_device(xt, t)
             return self.network.forward(xt, "full", t=time[0] if time else None)

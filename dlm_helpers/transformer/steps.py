@@ -21,7 +21,7 @@ def block_ends(positions: Any, block_size: int) -> Any:
 
 
 def horizons(start: int, length: int, noisy: int, block_size: int) -> list[int]:
-    """Return the last position that each token of a pass sees. Every path of decoding takes its attention from here.
+    """Return the last position that each token of a pass sees. Every cached pass takes its attention from here.
 
     A causal token sees up to itself, or to the end of its block. The last `noisy` tokens see the whole pass.
     """
@@ -107,7 +107,7 @@ class StaticStep(nn.Module):
         return linear(hidden, self.network.output_weight)
 
     def new_buffers(self, rows: int, zeroed: int | None = None) -> list[Tensor]:
-        """Return each layer's keys and values, with `zeroed` slots cleared, since even a masked NaN would spread."""
+        """Return each layer's keys and values, zeroed up to slot `zeroed` or wholly, as a masked NaN spreads."""
         config = self.network.config
         shape = (rows, config.kv_heads, self.slots, config.head_width)
         buffers = [self.network.embedding.new_empty(shape) for _ in range(2 * config.layers)]

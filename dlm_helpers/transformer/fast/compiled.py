@@ -48,7 +48,7 @@ def compiler_settings(device: torch.device) -> dict[str, Any]:
     settings = {"freezing": True, "max_autotune": True, "max_autotune_gemm_backends": "CPP"}
     if not cpp_builder.is_gcc():
         return settings
-    # Without this flag, GCC keeps those kernels' sums in memory, and they run at a third of the speed.
+    # Without this flag, GCC keeps those kernels' accumulators in memory, and they run at a third of the speed.
     # Only `march` reaches the command line, and older versions of PyTorch lack it.
     return settings | {"cpp.march": "native -fno-tree-loop-distribute-patterns"} if hasattr(config.cpp, "march") else {}
 

@@ -73,7 +73,7 @@ class GraphSession(CachedSession):
 
 
 class GraphRunner(Runner):
-    """Runs passes as CUDA graphs. A graph writes to one cache's buffers, so a closed session hands both to the next.
+    """Runs passes as CUDA graphs. A graph is tied to its cache, so both are reused once a session is dropped.
 
     `capture` wraps a function of fixed shapes. Without a GPU, `lambda function: function` runs the same steps.
     """

@@ -1,4 +1,4 @@
-"""Matrices packed once for oneDNN. The BLAS packs them in every product, which makes a few tokens cost like many."""
+"""Matrices packed once for oneDNN. The BLAS packs them again in every product, which dominates a short pass."""
 
 import copy
 import platform

@@ -14,11 +14,11 @@ from torch import Tensor
 from .weights import LARGEST, quantize
 
 ZERO = 128  # the unsigned byte that stands for 0
-RUNTIMES_OWN = {"MatMulIntegerToFloat", "QuickGelu"}  # operators that are not in the ONNX standard
+CONTRIB_OPERATORS = {"MatMulIntegerToFloat", "QuickGelu"}  # operators that are not in the ONNX standard
 
 
 class Graph:
-    """Collects operations, in which a value is its name. `matrices` holds the large constants."""
+    """Collects ONNX nodes, and refers to each value by its name. `matrices` holds the large constants."""
 
     def __init__(self, unsigned_weights: bool) -> None:
         self.unsigned_weights = unsigned_weights
@@ -29,7 +29,7 @@ class Graph:
 
     def op(self, kind: str, *inputs: str, name: str | None = None, **attributes: Any) -> str:
         output = name or f"{kind}{len(self.nodes)}"
-        domain = "com.microsoft" if kind in RUNTIMES_OWN else ""
+        domain = "com.microsoft" if kind in CONTRIB_OPERATORS else ""
         self.nodes.append(helper.make_node(kind, inputs, [output], domain=domain, **attributes))
         return output
 

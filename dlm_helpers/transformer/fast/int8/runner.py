@@ -16,9 +16,9 @@ from .weights import rotate_stream
 
 Rows = list[list[int]]
 GRAPH = "pass.onnx"
-SLOTS_AT_ONCE = 32  # the cache grows by so many, since attention reads all of it
-PIECE = 256  # a longer prompt is read in pieces, since attention's memory grows with the square of a pass
-NARROWEST = 2  # a single query would get a kernel of its own, which adds in another order
+SLOTS_AT_ONCE = 32  # the cache grows in steps this small, since attention reads all of it
+PREFILL_CHUNK = 256  # a longer prompt is read in pieces, since attention's memory is quadratic in a pass
+NARROWEST = 2  # the fewest tokens in a pass: a single query gets another kernel, which sums in another order
 
 
 class Int8Session:
@@ -39,9 +39,9 @@ class Int8Session:
         self.drop_finished(tokens)
         rows = [tokens[b] for b in self.kept]
         firsts = np.array([starts[b] for b in self.kept])
-        spared = max(noisy, keep)  # these are read in the last piece
-        while max(map(len, rows)) > PIECE + spared and not self.runner.block_size:
-            pieces = [row[:-spared][:PIECE] for row in rows]
+        tail = max(noisy, keep)  # this many tokens must stay for the last piece
+        while max(map(len, rows)) > PREFILL_CHUNK + tail and not self.runner.block_size:
+            pieces = [row[:-tail][:PREFILL_CHUNK] for row in rows]
             self.run(pieces, firsts, 0, np.zeros((len(rows), 1), int))
             rows = [row[len(piece) :] for row, piece in zip(rows, pieces, strict=True)]
             firsts += [len(piece) for piece in pieces]
@@ -66,7 +66,7 @@ class Int8Session:
             self.bind_cache()
 
     def save(self, length: int) -> dict[str, Tensor]:
-        """Return the first row's cache, up to position `length`. The session must not be used again."""
+        """Return the first row's cache up to `length`. It may be a view, so the session must not be used again."""
         own = torch.from_numpy(self.cache[:, :1, :length])
         return {"cache": own if 2 * length > self.cache.shape[2] else own.clone()}
 

@@ -4,7 +4,7 @@ A few channels of a trained model's activations are far larger than the rest, an
 rest away. So activations are rotated, which spreads those channels over all of them, and the weights are rotated to
 match (after QuaRot, arXiv 2404.00456). For an orthogonal R, (x R)(W R)^T = x W^T: only the rounding changes.
 
-Most rotations cost nothing in a pass. RMSNorm does not notice one, once its gain is moved into the next matrix, so the
+Most rotations cost nothing in a pass. RMSNorm commutes with one, once its gain is moved into the next matrix, so the
 residual stream stays rotated from the embedding to the logits.
 """
 
@@ -70,7 +70,7 @@ class RotatedLayer(NamedTuple):
     k_norm: Tensor | None
     attention_out: Tensor
     gate_up: Tensor
-    down: Tensor  # its input follows a product, so that one rotation is left to the pass
+    down: Tensor  # its input is an elementwise product, so the pass itself must rotate that
 
     @classmethod
     def of(cls, layer: Layer) -> "RotatedLayer":
