@@ -172,8 +172,20 @@ def compare(
 ) -> Comparison:
     """Race the `decoders` of `model`, or all that it has, against its `twin`, and end with a verdict.
 
-    The twin defaults to the model's name with "-ar", or else its own AR mode. Pairs are answered greedily and judged
-    by `check(prompt, expected, answer)`, or by exact match and chrF. Text is continued at temperature 0.7.
+    Args:
+        data: Your data or a `Task`. `Data(training_data, test="new.csv")` tests on a whole file. Name any splits again;
+            columns are remembered.
+        twin: By default the model's name with "-ar", or else its own AR mode.
+        check: `check(prompt, expected, answer)` or "my.py:name", giving a boolean or a number, where higher is better.
+            Without one, answers are judged by exact match (less outer spaces) and chrF, against the baselines too.
+        prompts, batch_sizes: The most prompts to race on, and the batches to time besides 1.
+        memory: Measures each decoder's peak, except for a `Model` object or code that you registered.
+        decoders: Names, objects, or a dictionary of them by label. "ngram" is the twin's.
+        drafter, compile, device, dtype, seed: As for `load` and `generate`.
+
+    The report shows three answers. Its `predictions` have each answer's `decoder`, `prompt`, `expected`, `answer`,
+    `score`, `chrf`, `passes` and `seconds`. `save_predictions(path)` writes them as a CSV in UTF-8 with a byte-order
+    mark, and with `'` before text that begins like a formula.
     """
     require_count("prompts", prompts, smallest=ROUNDS, largest=MOST_PROMPTS)
     require_count("seed", seed, smallest=0)

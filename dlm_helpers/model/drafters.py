@@ -138,10 +138,32 @@ def train_drafter(
 ) -> Model:
     """Train a drafter for a causal model, and return the model with it. The model's answers do not change.
 
-    The second argument, or `data`, is a list of prompts or any data that `train` takes. `settings` are the fields of
-    `DrafterRecipe`, such as `minutes`. The same call continues an interrupted run in `out`.
-    `start` is a drafter to begin from: its folder, or the name of a shipped one. It may be a smaller model's,
-    whose folder `start_model` gives, unless it is on the hub.
+    The same call continues an interrupted run in `out`, whose states take four bytes for each token and unit of width.
+
+    Args:
+        prompts, data: A list of strings or conversations, or any data that `train` takes, of which only the training
+            split is used. The default is the model's task, or else generated prompts.
+        steps, minutes: 2,000 steps by default. `minutes` covers all the work, at most half of it for the answers.
+        public, arena_hard: With no prompts, `public=True` also downloads some that people wrote. They include
+            Arena-Hard's, unless `arena_hard=False`.
+        int8: Whether the model answers in int8 (False).
+        start, start_model: A drafter with the same tokens to begin from, as a folder or a shipped name. It may be a
+            smaller model's, whose folder `start_model` gives, unless it is on the hub.
+        answers, answer_tokens: The most answers that the model writes (2,560), and their length (96, or a tuned model's
+            longest). A drafter of whole answers asks for none, unless you give `answers` or bare prompts.
+        code_windows: Pieces of your text, or of the standard library, that the model reads too (512, or 0 on pairs).
+        states: Whether the drafter reads the model's hidden states, or else writes whole answers from the text alone.
+        block_size, width, layers: 5, 256 and 2 with `states`, and otherwise 16, 128 and 3.
+        pointer: Copies from the text, and lets the drafter continue its own draft (True).
+        sequential: Corrects each position for the draft before it, after DSpark, arXiv:2607.05147 (as `states`).
+        shortlist: The most tokens that the drafter can write without copying them (4,095).
+        learning_rate, seed: 0.01 and 0.
+
+    Under "tree", the drafter takes further passes while the expected gain beats their measured cost, and a position
+    under `confidence` (0.8) waits for the next. `model.decoder("tree", block_size=1)` drafts token by token, which
+    shows what diffusion adds. Under "diffusion", it reveals each block up to its first position under `threshold`. It
+    runs in ONNX Runtime in int8, and otherwise in PyTorch. A batch is drafted row by row, and a pass that gives hidden
+    states is never compiled.
     """
     began = time.perf_counter()
     require_flags(overwrite=overwrite, progress=progress)

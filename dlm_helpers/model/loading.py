@@ -105,8 +105,28 @@ def load(
 ) -> Model:
     """Load a shipped checkpoint by name, a folder, or a hub name. `./name`, or any `Path`, always means the folder.
 
-    `base` says where the published model under a run's adapters is, if it has moved. The last four arguments say what a
-    published model's configuration does not.
+    Args:
+        dtype: "float32", "float16", "bfloat16" or "int8". The default is bf16 on a GPU that supports it, fp16 on an
+            older one, and otherwise fp32. On a CPU, published half-precision files over 2 GB stay in bf16.
+        base: Where the published model under a run's adapters is, if it has moved.
+        revision: A branch, tag or commit on the hub. A cached model loads with no request, so give a commit to get a
+            newer one. A failed download is a `ConnectionError`.
+        attention: "causal", "block" or "full". A diffusion model with a causal family's `model_type` needs it.
+        mask_id, block_size: For a published configuration that lacks them. Blocks count from the first token, whereas
+            dllm's sampler counts from the prompt's end.
+        shifted: Position i is predicted at i - 1. It is refused under block attention.
+
+    A published model's sampling defaults are ignored, and it counts as a base model if its texts do not end as its
+    template's answers do. Conversations are rendered as in `transformers`, in prompts and in training, by the
+    `tool_use` template if there are tools. If a template has no role for tools, the user reports their results; if it
+    drops any other message, that is an error.
+
+    On x86-64, an fp32 model of width 512 or more and up to two billion weights keeps a packed copy, which doubles its
+    memory. Later changes to `model.network` reach neither that copy nor a compiled build. Call `.contiguous()` on a
+    loaded network's matrices before saving them with `safetensors`.
+
+    The model also has `tokenizer`, `device`, `dtype`, `recipe`, `training`, `task`, `takes_messages`, `takes_history`
+    and `runner`. It can be pickled, unless it is compiled or int8.
     """
     overrides = Overrides(mask_id=mask_id, attention=attention, block_size=block_size, shifted=shifted)
     if revision is not None and not (isinstance(revision, str) and revision and is_hub_name(source)):

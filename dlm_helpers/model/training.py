@@ -134,6 +134,20 @@ def train(
 
     `settings` are the fields of `Recipe`, such as `objective`, `steps` or `minutes`, `seed` and `size`. The same call
     continues an interrupted run in `out`. With no `out`, the run gets a new folder under `runs/`.
+
+    "./name" means a file, not a recipe. Training uses bf16 where the processor supports it, and returns an fp32 model.
+    A loss that is not finite raises `FloatingPointError`.
+
+    With `pretrained` and `lora`, the defaults are a `shifted` joint model, `learning_rate=0.01`, `weight_decay=0` and
+    `diffusion_weight=1`; `compile=True` speeds training, and needs a C++ compiler. Without `lora`, AdamW trains every
+    weight at `learning_rate=1e-4` and `weight_decay=0.01`, by mdlm on text, and on pairs by the same objective as with
+    `lora`. Pairs and chats go through the chat template, or a plain one; training on text drops the template. By
+    default `context` fits the longest pair (up to 2,048 tokens), `block_size` (4, 8 or 16) and `blocks` cover the
+    median answer, and a batch has about 800 tokens.
+
+    With `start`, the run takes that model's weights, tokenizer and, with no data, its task. Its objective, block size
+    and learning rate are the defaults; its size, base and rank cannot change. `compare` counts both runs' compute, and
+    `train_twins` starts the twin from that model's twin or AR mode.
     """
     options = RunOptions(device=device, overwrite=overwrite, progress=progress, compile=compile, tokenizer=tokenizer)
     recipe, source = plan_run(data, out, options, settings)

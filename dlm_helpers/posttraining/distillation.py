@@ -74,6 +74,10 @@ def distill(
 
     `"certainty"` trains on the data's answers. `"trajectories"` trains on the starting model's own, as the decoder
     `teacher` writes them at `temperature`, less any that a `check` or the model's task finds wrong.
+
+    The first penalises entropy where a mask's top token is right, and the second learns to write at once what took many
+    passes. `certainty` weights that penalty in both. The default `teacher` is diffusion at a threshold of 0.99.
+    Training defaults to a tenth of the starting model's `learning_rate`, no weight decay, and `keep="last"`.
     """
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")

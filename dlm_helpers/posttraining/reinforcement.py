@@ -78,6 +78,14 @@ def reinforce(
 
     Each prompt gets a `group` of answers, by diffusion alone at about this `threshold`, or else from left to right.
     An answer's reward is `check(prompt, expected, answer)`, less `pass_cost` for each of its passes.
+
+    `check` gets one reference, and defaults to the task's checker or exact match. Partial credit teaches far more. If
+    `pass_cost` is too high, short wrong answers win. Answers are drawn at `temperature` by `soft_threshold`, with no
+    editing. `ar_weight` weights the next-token loss, without which a joint model forgets its AR mode.
+
+    Training defaults to a twentieth of the starting model's `learning_rate`, no weight decay, `keep="last"`, and a
+    `batch_size` of 16 prompts, or 1 with `accumulate=2` for a published model. In `positions`, a sampled token counts
+    as a third of a trained one, since it needs no backward pass.
     """
     require_count("group", group, smallest=2)
     require_positive("pass_cost", pass_cost, or_zero=True)

@@ -61,7 +61,28 @@ OBJECTIVE_SETTINGS = ("schedule", "noise", "wrong_tokens", "ar_steps", "shifted"
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Holds everything that decides what a training run produces."""
+    """Holds everything that decides what a training run produces.
+
+    Attributes:
+        file, task, held_out: The data, and the share of it that is kept for validation and test.
+        steps, minutes, positions: The budget; give one. `minutes` excludes loading, and is not repeatable.
+        opening_steps: For a task, first steps that read only 56 tokens of each answer.
+        ar_steps: For joint, first steps with only the next-token loss.
+        context, vocab_size, batch_size: The tokens in a sequence, the most ids, and the sequences in a batch.
+        accumulate: The batches in a step. `train` defaults to one for each process.
+        learning_rate, weight_decay: For Muon. AdamW trains the other weights at 0.6 of the rate.
+        schedule: For mdlm and sedd: "linear", "cosine", or a function from times to the clean share.
+        noise: For sedd: "absorbing" or "uniform".
+        block_size: For block and joint, the tokens in a noisy block.
+        blocks, diffusion_weight: For joint, the noisy blocks in a sequence, and the weight of their loss.
+        shifted: For joint, a noisy position predicts the next one.
+        in_order: For joint, a mask's loss is weighted by the chance that those before it in its block are right.
+        wrong_tokens: For mdlm and joint, the largest share of visible tokens replaced at random, to teach editing.
+        learned_positions: Replaces rotary positions, for grids.
+        loss: A function of (network, batch, generator). `objective` still decides decoding and scoring.
+        pretrained, lora: A published model to start from, and the rank of its adapters.
+        keep: Stores the weights with the "best" held-out loss, or the "last".
+    """
 
     file: str | None = None  # with neither a file nor a task, the standard library's source
     task: str | None = None
