@@ -30,8 +30,8 @@ def hash_files(paths: Iterable[Path]) -> dict[str, str]:
 
 @cache
 def source_hash() -> str:
-    """Hash the source of `pretrained/` and `transformer/`, so that a change to either makes new entries."""
-    paths = (path for part in ("pretrained", "transformer") for path in (PACKAGE / part).rglob("*.py"))
+    """Hash the source of the folders that write entries, so that a change to it makes new ones."""
+    paths = (path for part in ("model", "pretrained", "transformer") for path in (PACKAGE / part).rglob("*.py"))
     return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in sorted(paths)))
 
 

@@ -119,7 +119,7 @@ def untuned_answers(evaluation: Evaluation) -> list[str]:
     ]
 
 
-def judged(
+def add_quality(
     rows: dict[str, Measured], predictions: dict[str, list[dict[str, Any]]], evaluation: Evaluation
 ) -> dict[str, Any]:
     """Add the quality of its answers to each row, and return the baselines that the verdict needs."""
@@ -148,7 +148,7 @@ def judged(
 
 
 def runs_in_a_new_process(entry: Contestant) -> bool:
-    """Return whether a new process could run the entry, which lacks any code that the user has registered."""
+    """Return whether a new process, which lacks any code that the user has registered, could run the entry."""
     model = entry.model
     own_task = model.task and not type(model.task).__module__.startswith("dlm_helpers.")
     return entry.name in BUILT_IN_DECODERS and model.recipe.objective in BUILT_IN and not own_task
@@ -242,7 +242,7 @@ def compare(
 
     predictions = {label: predictions_of(label, own, evaluation) for label, own in outputs.items()}
     overlap = " and chrF" if evaluation.judges_overlap else ""
-    results = judged(rows, predictions, evaluation) | {
+    results = add_quality(rows, predictions, evaluation) | {
         "data": evaluation.name,
         "test_split": evaluation.test_name,
         "own_test_split": "test" in evaluation.divided.own_splits,

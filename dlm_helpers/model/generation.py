@@ -122,7 +122,7 @@ def before_stop(text: str, stops: tuple[str, ...]) -> str:
 
 
 def without_partial_stop(text: str, stops: tuple[str, ...]) -> str:
-    begun = (size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+    begun = (size for stop in stops for size in range(1, min(len(stop), len(text) + 1)) if text.endswith(stop[:size]))
     return text[: len(text) - max(begun, default=0)]
 
 
@@ -173,7 +173,11 @@ class Detokenizer:
             return self.text(row)
         if self.task and type(self.task).tidy is not Task.tidy:  # it may rewrite the whole answer at the end
             return ""
-        return without_partial_stop(self.text(row).rstrip("\ufffd"), self.request.stops)
+        whole = len(row.tokens)
+        while whole and self.tokenizer.is_fallback_byte(row.tokens[whole - 1]):
+            whole -= 1
+        text = self.text(replace(row, tokens=row.tokens[:whole]))
+        return without_partial_stop(text.rstrip("\ufffd"), self.request.stops)
 
     def unfinished_text(self, row: Row, tokens: list[int]) -> str:
         hidden = self.hidden_thought(row, tokens)

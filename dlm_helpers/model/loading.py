@@ -75,6 +75,7 @@ def load_parts(
 
 
 def target_of(parts: Parts) -> Target:
+    """Describe the model as a drafter's target, which must be causal."""
     if not parts.recipe.causal:
         raise ValueError(f"{parts.name} is not a causal model, so it cannot verify a drafter's drafts")
     known = parts.fingerprint if parts.training else parts.whole_fingerprint

@@ -127,7 +127,7 @@ class Model:
 
     def forget(self) -> None:
         """Drop the keys and values that are kept from earlier conversations."""
-        self._prefixes.prefixes = []
+        self._prefixes.clear()
 
     def example_prompts(self, count: int = 5, seed: int = 0) -> list[str]:
         """Return held-out prompts in the language that a task's model learned."""

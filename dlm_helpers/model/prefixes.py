@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..decoding.record import Row
@@ -42,18 +43,30 @@ class PrefixCache:
     def __init__(self, tokenizer: Tokenizer, weights: Sequence[Tensor] = ()) -> None:
         """Watch `weights`, since a change to one makes every stored key and value wrong."""
         self.tokenizer = tokenizer
-        self.weights = [weight for weight in weights if not weight.is_inference()]
-        self.version = 0
+        self.weights = weights
+        self.seen: tuple[int, Tensor] = (0, torch.empty(0))  # of the weights: their count of changes, and a sample
         self.prefixes: list[Prefix] = []  # the latest first
+        self.cleared = 0  # how many times
+
+    def clear(self) -> None:
+        self.prefixes = []
+        self.cleared += 1
+
+    def clear_if_weights_changed(self) -> None:
+        """Check PyTorch's counts of changes, and a row of each weight, since a change through `.data` is not counted."""
+        if self.weights:
+            changes = sum(weight._version for weight in self.weights if not weight.is_inference())
+            sample = torch.cat([weight[-1] if weight.ndim == 2 else weight for weight in self.weights]).cpu()
+            if changes != self.seen[0] or not torch.equal(sample, self.seen[1]):
+                self.seen = (changes, sample)
+                self.clear()
 
     def usable(self, text: list[int]) -> list[int]:
         return text[: shared_length(text, self.tokenizer.opening)] if opening_only.get() else text
 
     def restore(self, session: Any, rows: list[Row]) -> None:
         """Fill a new session with the longest stored prefix that all rows share. Each still reads its last token."""
-        if (version := sum(weight._version for weight in self.weights)) != self.version:
-            self.version = version
-            self.prefixes = []
+        self.clear_if_weights_changed()
         texts = [self.usable(row.prompt[:-1]) for row in rows]
         lengths = [min(shared_length(prefix.tokens, text) for text in texts) for prefix in self.prefixes]
         if length := max(lengths, default=0):
@@ -65,32 +78,32 @@ class PrefixCache:
     def keep(self, session: Any, row: Row) -> None:
         """Store the part of a row's text whose keys and values are final."""
         tokens = self.usable((row.prompt + row.tokens)[: row.cached])
-        if len(tokens) <= row.reused:
+        if len(tokens) <= row.reused or (new := Prefix(tokens, session.save(len(tokens)))).size > MOST_BYTES:
             return
         others = [
             prefix
             for prefix in self.prefixes
             if shared_length(prefix.tokens, tokens) < REPLACED_SHARE * len(prefix.tokens)
         ]
-        self.prefixes = [Prefix(tokens, session.save(len(tokens))), *others][:MOST_TEXTS]
+        self.prefixes = [new, *others][:MOST_TEXTS]
         while sum(prefix.size for prefix in self.prefixes) > MOST_BYTES:
             self.prefixes.pop()
 
     @contextmanager
     def serving(self, rows: list[Row]) -> Iterator[None]:
         """Restore a prefix when a decoder opens the rows' session. Afterwards, keep the text of a single row."""
-        sessions = []
+        opened = []
 
         def on_open(session: Any) -> None:
             if hasattr(session, "restore"):
                 self.restore(session, rows)
-                sessions.append(session)
+                opened.append((session, self.cleared))
 
         rows[0].on_open = on_open
-        version = sum(weight._version for weight in self.weights)
         try:
             yield
         finally:
             rows[0].on_open = None
-            if sessions and len(rows) == 1 and version == self.version:
-                self.keep(sessions[0], rows[0])
+            for session, cleared in opened[:1]:
+                if len(rows) == 1 and cleared == self.cleared:
+                    self.keep(session, rows[0])

@@ -1,6 +1,5 @@
 """A request to generate, which is checked before any pass."""
 
-import math
 import sys
 import warnings
 from collections.abc import Sequence
@@ -65,8 +64,8 @@ class Request:
         require_flags(**{name: value for name, value in switches.items() if value is not None})
         if self.unfamiliar not in ("refuse", "warn"):
             raise ValueError(f"unfamiliar must be 'refuse' or 'warn', not {self.unfamiliar!r}")
-        if not is_number(self.repetition_penalty) or not 0 < self.repetition_penalty < math.inf:
-            raise ValueError(f"repetition_penalty must be a positive number, not {self.repetition_penalty!r}")
+        if not is_number(self.repetition_penalty) or not 1e-3 <= self.repetition_penalty <= 1e3:
+            raise ValueError(f"repetition_penalty must be from 0.001 to 1,000, not {self.repetition_penalty!r}")
         for name in ("regex", "prediction"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise ValueError(f"{name} must be a string, not {type(value).__name__}")

@@ -3,9 +3,10 @@
 import json
 import secrets
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..model.model import Model
 from ..model.prompts import Prompt
 from ..model.request import Request
 from ..text.messages import normalized_messages
-from .bodies import Body, ChatBody, CompletionBody
+from .bodies import Body, ChatBody, CompletionBody, InfillBody
 
 Json = dict[str, Any]
 LONGEST_GAP = 32  # tokens. Infilling tries every length up to its limit, and editors ask for hundreds
@@ -97,7 +98,7 @@ def infilled(model: Model, prefix: str, body: CompletionBody) -> Generation:
 
 
 class Answer:
-    """Runs one request. The constructor checks it, so a bad one fails before anything is sent, and does any infill."""
+    """Runs one request. The constructor checks it, so a bad one fails before anything is sent."""
 
     def __init__(self, model: Model, name: str, body: Body) -> None:
         self.body = body
@@ -110,13 +111,14 @@ class Answer:
             "model": name,
         }
         self.outputs: list[Generation] = []
+        self.infills: Iterable[Generation] = ()
         prompts: list[Any] = []
         if isinstance(body, ChatBody):
             prompts = [chat_prompt(model, body)]
         elif isinstance(body, CompletionBody):
             prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-            if body.suffix is not None:
-                self.outputs = [infilled(model, prefix, body) for prefix in prompts]
+            if body.suffix or isinstance(body, InfillBody):
+                self.infills = map(partial(infilled, model, body=body), prompts)
                 prompts = []
         self.streams = [model.stream(prompt, append=not body.diffusing, **body.keywords()) for prompt in prompts]
         # Text is not streamed pass by pass if it may turn out to be a tool call.
@@ -155,8 +157,9 @@ class Answer:
         """Yield each object to send, and None for a pass that sends nothing, so the caller can stop between passes."""
         if self.body.stream and self.chat:
             yield self.chunk(0, {"role": "assistant"}, progress=0.0)
-        for index, out in enumerate(self.outputs if self.body.stream else ()):
-            yield from self.last_chunks(index, out, text_was_sent=False)
+        for index, out in enumerate(self.infills):
+            self.outputs.append(out)
+            yield from self.last_chunks(index, out, text_was_sent=False) if self.body.stream else [None]
         for index, stream in enumerate(self.streams):
             with closing(stream):
                 for text in stream:

@@ -115,7 +115,9 @@ class Server:
                         send(event)
         except ValueError as error:
             send(HTTPException(400, str(error)))
-        except Exception as error:  # its message may quote the prompt, so only its place is logged
+        except (
+            BaseException
+        ) as error:  # a Rust panic too. Its message may quote the prompt, so only its place is logged
             print(*traceback.format_tb(error.__traceback__), type(error).__name__, sep="", file=sys.stderr)
             send(HTTPException(500, f"{type(error).__name__}: {error}"))
 

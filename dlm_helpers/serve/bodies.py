@@ -12,6 +12,7 @@ from ..model.request import MOST_TOP_LOGPROBS
 # These describe a request to its provider, and change no answer.
 BOOKKEEPING = {"model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
 MOST_PROMPTS = 64
+MOST_STOPS = 64
 
 Zero = Annotated[float, Field(ge=0, le=0)]
 Count = Annotated[int, Field(ge=1)]
@@ -60,7 +61,7 @@ class Body(Strict):
     top_k: int | None = None
     repetition_penalty: float = 1.0
     seed: int | None = None
-    stop: str | list[str] = []
+    stop: Annotated[list[str], Field(max_length=MOST_STOPS)] | str = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     reasoning_effort: Literal["instant", "low", "medium", "high"] | None = None

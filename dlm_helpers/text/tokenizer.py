@@ -186,6 +186,10 @@ class Tokenizer:
     def is_text(self, token: int) -> bool:
         return 0 <= token < self.end_id
 
+    def is_fallback_byte(self, token: int) -> bool:
+        """Return whether this is one of SentencePiece's bytes. One bad byte spoils the text of a whole run of them."""
+        return bool(re.fullmatch(r"<0x[0-9A-F]{2}>", self._bpe.id_to_token(token) or ""))
+
     def decode_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:
         """Return the text that `tokens` add to those `before` them.
 

@@ -1,9 +1,12 @@
 """Prefix caching, and the stream that only appends."""
 
+import shutil
 from functools import partial
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from helpers import Scripted, sure_of
 
 import dlm_helpers as dlm
@@ -98,11 +101,22 @@ def test_the_cache_keeps_within_its_bytes(chat, monkeypatch):
     for text in ("a dog", "the stone", "a river", "café"):
         chat.generate(chat_of(text), 2)
     assert limit / 2 < sum(prefix.size for prefix in chat._prefixes.prefixes) <= limit
+    chat.generate(chat_of("a dog carries the stone " * 12), 2)  # too large to keep, so it evicts nothing
+    out = chat.generate(chat_of("café"), 2)
+    assert out.cached_tokens == out.prompt_tokens - 1
 
 
-def test_changed_weights_meet_no_old_keys(chat):
-    chat.generate(chat_of("the cat"), 2)
-    chat.network.layers[0].qkv.mul_(-1)
+@pytest.mark.parametrize("change", [lambda weight: weight[0].mul_(-1), lambda weight: weight.data.mul_(-1)])
+def test_changed_weights_meet_no_old_keys(chat, change):
+    assert [chat.generate(chat_of("the cat"), 2).cached_tokens > 0 for _ in range(2)] == [False, True]
+    change(chat.network.layers[0].qkv)
+    assert chat.generate(chat_of("the cat"), 2).cached_tokens == 0
+
+
+def test_an_open_stream_does_not_bring_back_what_was_forgotten(chat):
+    next(stream := chat.stream(chat_of("the cat"), 8))
+    chat.forget()
+    stream.close()
     assert chat.generate(chat_of("the cat"), 2).cached_tokens == 0
 
 
@@ -152,6 +166,21 @@ def test_half_a_character_and_half_a_stop_string_are_held_back(run_folders):
     model.runner = Scripted(lambda _, at, __: sure_of(script[at - 1], vocab_size=model.tokenizer.vocab_size))
     pieces = list(model.stream("", len(script), stop="<y", append=True))
     assert "".join(pieces) == "a ☃ b<x c" and "☃" in pieces and "<x" in pieces
+
+
+def test_a_run_of_sentencepiece_bytes_is_held_back_until_it_ends(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama")[0], tmp_path / "model")
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *(f"x{n}" for n in range(61))]
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE({name: n for n, name in enumerate(names)}, [], byte_fallback=True))
+    bpe.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token="<s>", eos_token="</s>").save_pretrained(
+        folder
+    )
+    model = dlm.load(folder, "cpu")
+    script, given = [3 + byte for byte in "😀😀".encode()], len(model.encode_prompt([user("a")]))
+    model.runner = Scripted(lambda _, at, __: sure_of(script[at - given], vocab_size=320))
+    for budget in (6, 8):
+        assert "".join(model.stream([user("a")], budget, append=True)) == model.generate([user("a")], budget).text != ""
 
 
 def test_top_logprobs_are_the_models_own_under_every_draft(models):

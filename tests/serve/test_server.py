@@ -126,6 +126,7 @@ def test_nulls_and_empty_lists_mean_the_defaults(chat, client):
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
         ({"extra_body": {"min_p": 0.1}}, "min_p"),
         ({"temperature": -1}, "temperature"),
+        ({"extra_body": {"repetition_penalty": 1e-60}}, "repetition_penalty"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"reasoning_effort": "huge"}, "reasoning_effort"),
@@ -196,6 +197,7 @@ def test_text_is_completed_and_a_gap_is_filled(models):
             out = model.generate(prompt, 6, logprobs=True)
             streamed = "".join(each.choices[0].text for each in chunks if each.choices[0].index == choice.index)
             assert choice.text == streamed == out.text and choice.logprobs.token_logprobs == out.logprobs
+        assert client.completions.create(**options, suffix="").choices == whole.choices
         with pytest.raises(openai.BadRequestError, match="infill"):
             client.completions.create(model="", prompt="a", suffix="b")
     with serving(model := models["mdlm"]) as client:
@@ -248,6 +250,20 @@ def test_clients_that_hang_up_free_the_model_and_a_full_queue_is_a_429(tiny, mon
         wait_for(lambda: not client.server.clients)
         may_pass.set()
         assert ask(client, max_tokens=1).usage.completion_tokens == 1 and model.runner.calls <= 3
+
+
+def test_a_client_that_hangs_up_stops_a_list_of_gaps(models, monkeypatch):
+    calls, may_end, infill = [], threading.Event(), models["mdlm"].infill
+    monkeypatch.setattr(
+        models["mdlm"], "infill", lambda *a, **k: calls.append(1) or (may_end.wait(60) and infill(*a, **k))
+    )
+    with serving(models["mdlm"]) as client:
+        connection = post(client, {"prompt": ["a"] * 8, "suffix": "b", "max_tokens": 1}, "/v1/fim/completions")
+        wait_for(lambda: calls)
+        connection.close()
+        wait_for(lambda: not client.server.clients)
+        may_end.set()
+        assert client.completions.create(model="", prompt="a", max_tokens=1).choices and len(calls) == 1
 
 
 def test_requests_at_once_take_turns_and_none_is_cut(chat, client):
