@@ -53,7 +53,7 @@ class PrefixCache:
         self.cleared += 1
 
     def clear_if_weights_changed(self) -> None:
-        """Check PyTorch's counts of changes, and a row of each weight, since a change through `.data` is not counted."""
+        """Check PyTorch's counts of changes, and a row of each weight, since changes through `.data` go uncounted."""
         if self.weights:
             changes = sum(weight._version for weight in self.weights if not weight.is_inference())
             sample = torch.cat([weight[-1] if weight.ndim == 2 else weight for weight in self.weights]).cpu()
