@@ -170,18 +170,25 @@ class DraftingSession:
         self.rows = rows
         self.reads_trees = reads_trees
         self.mask_id = mask_id
+        self.needs_states = bool(rows[0].config.taps)
+        self.start = 0  # of the first row's latest pass
 
     def __call__(self, tokens: Rows, starts: list[int], noisy: int = 0, keep: int = 1, **tree: Rows) -> Tensor:
-        return self.session(tokens, starts, noisy, keep, **tree)
+        logits = self.session(tokens, starts, noisy, keep, **tree)
+        self.start = starts[0]
+        return logits
 
     def save(self, length: int) -> dict[str, Tensor]:
-        """Return the model's cache up to position `length`, with the states that the first row's drafter has."""
+        """Return the first row's cache up to position `length`, with the states that its drafter reads."""
+        if not self.needs_states:
+            return self.session.save(length)
+        if 0 in self.session.states:  # nothing observes the pass that ends an answer
+            self.rows[0].remember(self.start, self.session.states[0][: max(length - self.start, 0)])
         return {**self.session.save(length), "states": self.rows[0].states[:length].clone()}
 
     def restore(self, tokens: list[int], saved: dict[str, Tensor]) -> None:
-        """Restore a saved cache. If it was made without the drafter, that drafts without the states of `tokens`."""
         self.session.restore(tokens, saved)
-        for row in self.rows if "states" in saved else ():
+        for row in self.rows if self.needs_states else ():
             row.states[: len(tokens)] = saved["states"]
 
     def remember(self, row: int, start: int, columns: list[int]) -> None:

@@ -68,9 +68,11 @@ class PrefixCache:
         """Fill a new session with the longest stored prefix that all rows share. Each still reads its last token."""
         self.clear_if_weights_changed()
         texts = [self.usable(row.prompt[:-1]) for row in rows]
-        lengths = [min(shared_length(prefix.tokens, text) for text in texts) for prefix in self.prefixes]
+        needs_states = getattr(session, "needs_states", False)  # a decoder without the drafter has saved none
+        usable = [prefix for prefix in self.prefixes if "states" in prefix.saved or not needs_states]
+        lengths = [min(shared_length(prefix.tokens, text) for text in texts) for prefix in usable]
         if length := max(lengths, default=0):
-            tokens, saved = self.prefixes[lengths.index(length)]
+            tokens, saved = usable[lengths.index(length)]
             session.restore(tokens[:length], {name: each[..., :length, :] for name, each in saved.items()})
             for row in rows:
                 row.cached = row.reused = length

@@ -161,7 +161,7 @@ def server_cost(model: Model, name: str, count: int) -> Settings:
 
 def endurance(count: int) -> Settings:
     """Send `calls` many requests from several clients, and check each finished answer against that of `generate`."""
-    prompts = task("calls").example_prompts(count, 0)
+    prompts = [example.prompt for example in task("calls").examples(count)]
     expected = [out.text for out in load("calls", dtype="int8").generate(prompts, decoder="ngram", progress=False)]
     answers: list[str | None] = []
     memory = {}

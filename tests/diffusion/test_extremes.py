@@ -16,7 +16,6 @@ from dlm_helpers.diffusion import (
     mdlm_bound,
     mdlm_loss,
     objectives,
-    wrong_tokens,
 )
 from dlm_helpers.diffusion.joint import joint_bound
 
@@ -72,7 +71,7 @@ def test_an_editor_with_nothing_to_score_or_huge_logits_stays_finite(name):
 @pytest.mark.parametrize("t", [0.0, 1.0])
 @pytest.mark.parametrize(
     ("module", "objective"),
-    [(objectives, partial(mdlm_loss, schedule=cosine)), (wrong_tokens, editing_loss)],
+    [(objectives, partial(mdlm_loss, schedule=cosine)), (objectives, editing_loss)],
     ids=["cosine", "editing"],
 )
 def test_t_at_either_end_stays_finite(module, objective, t, monkeypatch):

@@ -74,9 +74,11 @@ def test_the_drafters_states_are_kept_too(sources):
     states = []
     for earlier in ([], [[user("the cat sees")]]):
         model.forget()
-        outputs = [model.generate(prompt, 8, decoder="speculative") for prompt in (*earlier, chat_of("the cat sees"))]
+        outputs = [model.generate(prompt, 1, decoder="speculative") for prompt in (*earlier, chat_of("the cat sees"))]
         states.append(model._prefixes.prefixes[0].saved["states"][: outputs[-1].prompt_tokens])
     assert outputs[-1].cached_tokens > 5 and states[0].abs().sum(1).all() and torch.equal(*states)
+    model.generate(chat_of("a dog"), 2, decoder="autoregressive")  # which keeps no states
+    assert model.generate(chat_of("a dog"), 2).cached_tokens < len(model.encode_prompt([user("a dog")]))
 
 
 def test_other_chats_come_between_and_none_sees_anothers_tokens(chat, monkeypatch):
