@@ -77,6 +77,7 @@ class PrefixCache:
             for row in rows:
                 row.cached = row.reused = length
 
+    @torch.inference_mode()
     def keep(self, session: Any, row: Row) -> None:
         """Store the part of a row's text whose keys and values are final."""
         tokens = self.usable((row.prompt + row.tokens)[: row.cached])
