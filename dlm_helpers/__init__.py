@@ -1,4 +1,4 @@
-"""Diffusion language models to learn from, test and borrow. `README.md` in this folder is the reference."""
+"""Diffusion language models to learn from, test and borrow. `README.md` in this folder is the manual."""
 
 from .decoding import (
     Ability,

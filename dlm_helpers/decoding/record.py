@@ -34,8 +34,6 @@ class Row:
     drafts: list[Draft] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     cached: int = 0  # the leading positions whose keys and values are final
-    reused: int = 0  # how many of those came from an earlier call
-    on_open: Callable[[Session], None] | None = None  # may fill the batch's new cache, and set `cached`
     suffix: list[int] = field(default_factory=list)  # given text that follows the budget
     opening_draft: list[int] = field(default_factory=list)  # what denoising starts from, masks allowed
     frozen: frozenset[int] = frozenset()  # the places in that draft which no decoder may change
@@ -49,10 +47,13 @@ class Row:
     repetition_penalty: float = 1.0
     prediction: Sequence[int] = field(default=(), repr=False)  # what the answer will mostly repeat
     logprobs: list[float] | None = None  # of `tokens`, if they are wanted
-    top_count: int = 0
-    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # the `top_count` likeliest in each one's place
     logits: Tensor | None = field(default=None, repr=False)  # the latest pass's raw logits, kept for `logprobs`
     drafter_passes: list[Draft] = field(default_factory=list)  # the passes of a drafter of whole answers
+    top_count: int = 0
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # the `top_count` likeliest in each one's place
+    # For prefix caching:
+    reused: int = 0  # how many of the `cached` positions came from an earlier call
+    on_open: Callable[[Session], None] | None = None  # may fill the batch's new cache, and set `cached`
 
     @property
     def room(self) -> int:

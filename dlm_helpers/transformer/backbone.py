@@ -131,7 +131,7 @@ class Transformer(nn.Module):
     def hidden(
         self,
         tokens: Tensor,
-        encoding: Encoding,
+        turn: Encoding,
         attention: Attention,
         caches: Sequence[LayerCache] | None = None,
         t: Tensor | None = None,
@@ -140,18 +140,18 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """Return the final states (B, L, D), or only those `wanted`. With `wanted`, give causal attention as a mask.
 
-        A layer whose index is a key of `outputs` stores its whole output there.
+        `turn` is the position encoding. A layer whose index is a key of `outputs` stores its whole output there.
         """
         x = F.embedding(tokens, self.embedding)
-        if isinstance(encoding, Tensor) and self.position_embedding is not None:
-            x = x + F.embedding(encoding, self.position_embedding)
+        if isinstance(turn, Tensor) and self.position_embedding is not None:
+            x = x + F.embedding(turn, self.position_embedding)
         if self.time_embedding is not None:
             if t is None:
                 raise ValueError("this network is timed, so it needs the noise level t")
             x = x + (time_features(t).to(x.dtype) @ self.time_embedding / TIME_FEATURES**0.5)[:, None]
         for index, layer in enumerate(self.layers):
             last = index == self.config.layers - 1 and not outputs
-            x = layer(x, encoding, attention, caches[index] if caches else None, wanted if last else None)
+            x = layer(x, turn, attention, caches[index] if caches else None, wanted if last else None)
             if outputs and index in outputs:
                 outputs[index] = x
         if outputs and wanted is not None:
