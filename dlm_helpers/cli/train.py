@@ -47,6 +47,8 @@ DRAFTER_SETTINGS: dict[str, dict[str, Any]] = {
     "public": {"action": "store_true", "help": "mix public instructions and word problems into the default prompts"},
     "int8": {"action": "store_true", "help": "let the model answer in int8, which is faster on a CPU"},
     "sequential": {"action": argparse.BooleanOptionalAction, "help": "with the sequential head (default: as --states)"},
+    "pointer": {"action": argparse.BooleanOptionalAction, "help": "copy from the text (default: yes)"},
+    "arena_hard": {"action": argparse.BooleanOptionalAction, "help": "with --public, use Arena-Hard too (default)"},
     "states": {
         "action": argparse.BooleanOptionalAction,
         "help": "read the model's states (default: unless tuned for a job)",
