@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.devices import hardware, training_dtype
+from ..common.devices import training_dtype
 from ..common.files import locked, read_json
 from ..training.data import seeded_generator
 from ..training.loop import Trainer
@@ -237,7 +237,7 @@ class DrafterTrainer(Trainer):
             "steps": self.state.progress.steps,
             "seconds_for_lessons": self.seconds_for_data,
             "seconds": self.state.progress.seconds,
-            "hardware": hardware(self.device),
+            "hardware": self.state.progress.machine["hardware"],
         }
         record = {"recipe": asdict(self.recipe), "training": training, **self.start_record}
         save_drafter(self.state.network, self.target, record, folder)

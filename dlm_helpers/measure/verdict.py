@@ -128,6 +128,9 @@ def caveats(results: dict[str, Any], advises_diffusion: bool) -> Iterator[str]:
     rows = results["rows"].values()
     if advises_diffusion and sum(row["rival"] for row in rows) == 1:
         yield "N-gram drafts, which are often the fastest rival, did not race."
+    best = max(rows, key=lambda row: merit(row, results["measures"])) if results["measures"] else {}
+    if advises_diffusion and best.get("drafter") and best["bound"]:
+        yield f"But a model that its own drafter beats is probably undertrained. {advice(results)}"
     if "accuracy" in results["measures"] and max(row["accuracy"][0] for row in rows) < 0.5:
         yield f"But most answers are not counted as right, so read some first. {advice(results)}"
     if (

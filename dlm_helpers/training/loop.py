@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from ..common.devices import has_fast_bf16
+from ..common.devices import hardware, has_fast_bf16
 from ..common.files import scratch_folder
 from .optimizer import rate_share
 from .state import RESUME, Budget, RunKind, RunState, clear_run
@@ -193,6 +193,9 @@ class Trainer(ABC):
         """Train, continuing the same run if it is in `folder`. With `overwrite`, the first save replaces it."""
         self.resume(folder, overwrite)
         progress = self.state.progress
+        if self.share_done < 1 or not progress.machine:  # opening a finished run elsewhere does not change its record
+            precision = "bf16 autocast" if has_fast_bf16(self.device) else "fp32"
+            progress.machine = {"hardware": hardware(self.device), "precision": precision}
         if not progress.steps:
             self.evaluate_if_worthwhile()
         pause = SECONDS_BETWEEN_SAVES * (10 if self.large else 1)

@@ -51,6 +51,7 @@ class Progress:
     positions: int = 0  # tokens run through the network, noisy copies included: the measure of compute
     best_step: int = 0
     curve: list[dict[str, float]] = field(default_factory=list)
+    machine: dict[str, Any] = field(default_factory=dict)  # the hardware and precision of the latest steps
 
 
 class Budget(NamedTuple):

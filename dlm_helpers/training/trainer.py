@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common.devices import hardware, has_fast_bf16, training_dtype
+from ..common.devices import training_dtype
 from ..common.functions import STORED_PREFIX
 from ..common.shipped import find_checkpoint
 from ..decoding.ngrams import count_ngrams
@@ -298,13 +298,13 @@ class ModelTrainer(Trainer):
 
     def checkpoint(self) -> Checkpoint:
         state = self.state
+        progress = asdict(state.progress)
         training: dict[str, Any] = {
             "data": self.data.description,
-            "hardware": hardware(self.device),
-            "precision": "bf16 autocast" if has_fast_bf16(self.device) else "fp32",
+            **progress.pop("machine"),
             "finished": self.share_done == 1,
             "earlier_positions": self.earlier_positions,
-            **asdict(state.progress),
+            **progress,
         }
         if isinstance(self.data, PairData):
             training["epochs"] = self.epochs

@@ -177,7 +177,8 @@ def bench_job(device: str | None, count: int | None = None) -> dict[str, Any]:
     training = train_job(pairs, folder := Path("runs", "job"), device)
     options: dict[str, Any] = {"prompts": count or JOB_PROMPTS, "batch_sizes": (), "memory": False, "dtype": "int8"}
     results = compare(folder / "model", pairs, drafter=folder / "drafter", **options).results
-    return results | {"training": training}
+    del results["answers"]  # they quote the data set
+    return results | {"test_split": "TOPv2", "training": training}
 
 
 def describe_job(report: dict[str, Any]) -> str:

@@ -146,6 +146,13 @@ def test_the_verdict(right, seconds, opening):
     assert not verdict(results_of(right, seconds, twin_is_weaker=True)).startswith("Use diffusion")
 
 
+def test_a_drafter_that_beats_its_own_model_is_a_sign_of_too_little_training():
+    results = results_of((40, 40, 40, 90), (1, 1, 1, 0.1), epochs=0.25, minutes=20)
+    assert "undertrained" not in verdict(results)
+    results["rows"][DIFFUSION] |= {"drafter": True, "bound": True}
+    assert "undertrained. It saw 25% of the pairs" in verdict(results)
+
+
 def test_with_no_exact_answers_the_verdict_goes_by_overlap_and_else_says_what_to_try():
     results = results_of((0, 0, 0, 0), (1, 0.5, 0.2, 0.1), measures=["accuracy", "chrf"])
     for overlaps, opening in (((50, 50, 49, 40), 'Use diffusion: "speculative"'), ((21, 21, 21, 9), "Neither model")):

@@ -178,3 +178,9 @@ def test_opening_steps_read_twice_the_rows_cut_short_and_teach_the_ar_mode_first
     assert noisy == [0, 0, 64, 64, 64, 32 * recipe.blocks]
     with pytest.raises(ValueError, match="opening_steps applies only to a task"):
         dlm.Recipe(steps=10, opening_steps=5)
+
+
+def test_opening_a_finished_run_on_another_machine_keeps_its_record(book, tmp_path, monkeypatch):
+    trained_on = dlm.train(book, steps=2, out=tmp_path, **TINY).training["hardware"]
+    monkeypatch.setattr("dlm_helpers.common.devices.processor_name", lambda: "another")
+    assert dlm.train(book, steps=2, out=tmp_path, **TINY).training["hardware"] == trained_on
