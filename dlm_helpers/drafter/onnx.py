@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..transformer.backbone import Layer
 from ..transformer.config import Rotation
-from ..transformer.fast.int8.operators import Graph, signed_weights_saturate, start
+from ..transformer.fast.int8.operators import Graph, signed_weights_saturate
+from ..transformer.fast.int8.runtime import start
 from .network import POINTER_OFFSET, POINTER_WIDTH, Drafter, Noise
 
 FLOAT, INTEGER = TensorProto.FLOAT, TensorProto.INT64

@@ -24,12 +24,20 @@ def weights_key(parts: Parts) -> object:
     return parts.fingerprint, hash_files(parts.files), parts.network.config
 
 
+def processor_kind() -> object:
+    """Return the instruction sets or, where the system does not list them, try the kernels that they decide."""
+    if flags := processor_flags():
+        return platform.machine(), sorted(flags)
+    from ..transformer.fast.int8.operators import signed_weights_saturate
+
+    return platform.machine(), signed_weights_saturate()
+
+
 def int8_parts(load_on: Callable[[torch.device], Parts]) -> Parts:
     """Return a model's parts for the int8 path. `load_on` loads them on a device; on "meta" it loads no weights."""
     require_extra("onnxruntime", "dtype='int8' needs")
     import onnxruntime
 
-    from ..transformer.fast.int8.operators import signed_weights_saturate
     from ..transformer.fast.int8.runner import save_quantized
 
     parts = load_on(torch.device("meta"))
@@ -49,8 +57,7 @@ def int8_parts(load_on: Callable[[torch.device], Parts]) -> Parts:
         embeddings = {name: each for name, each in floats.named_parameters() if name in ("embedding", "output")}
         write_tensors(folder / EMBEDDINGS, embeddings, {"whole": whole_fingerprint(floats)})
 
-    processor = platform.machine(), sorted(processor_flags()), signed_weights_saturate()
-    if not (folder := cached_folder((key, onnxruntime.__version__, processor), write)):
+    if not (folder := cached_folder((key, onnxruntime.__version__, processor_kind()), write)):
         return replace(parts, network=load_floats())
     embeddings, record = read_tensors(folder / EMBEDDINGS, copy=False)
     network.load_state_dict(embeddings, strict=False, assign=True)

@@ -94,7 +94,7 @@ def test_the_kernels_in_use_do_not_saturate_at_full_scale():
 
 
 def test_the_path_for_processors_without_vnni_is_near_fp32(monkeypatch):
-    monkeypatch.setattr(runner, "signed_weights_saturate", lambda: True)
+    monkeypatch.setattr(operators, "signed_weights_saturate", lambda: True)
     network = network_of({})
     assert_near(*(kind(network).open(1, 30)([TEXT[:20]], [0], keep=20) for kind in (Int8Runner, Runner)))
 

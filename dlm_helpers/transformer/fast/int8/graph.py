@@ -17,6 +17,7 @@ from torch import Tensor
 from ... import Transformer
 from ...backbone import Layer
 from .operators import Graph
+from .runtime import cache_names
 from .weights import RotatedLayer, block_of, from_stream, hadamard, rotate_stream
 
 NORMAL_LIMIT = 4.0  # a rotated vector with a root mean square of 1 is nearly normal, so it seldom passes this
@@ -28,11 +29,6 @@ INPUTS = {
     "starts": TensorProto.INT64,  # (B,): the slot of each row's first token
     "wanted": TensorProto.INT64,  # (N, 2): rows and columns
 }
-
-
-def cache_names(layers: int) -> list[str]:
-    """Return the names of the caches (B, S, key heads * K). With "new_" before it, each is also an output."""
-    return [f"{kind}{index}" for index in range(layers) for kind in ("keys", "values")]
 
 
 class PassGraph(Graph):

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from .runtime import start
 from .weights import LARGEST, quantize
 
 ZERO = 128  # the unsigned byte that stands for 0
@@ -90,22 +89,6 @@ def with_outputs(serialized: bytes, names: Sequence[str]) -> bytes:
     """Make more of a graph's values outputs. Joining two protobuf messages merges them."""
     outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names]
     return serialized + bytes(ModelProto(graph=GraphProto(output=outputs)).SerializeToString())
-
-
-def start(serialized: bytes, matrices: dict[str, np.ndarray] | Path, threads: int) -> Any:
-    """Start ONNX Runtime on a graph, with its matrices in memory or each in a file of its name."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # The graph is written as it should run, and a rewrite could change the order of a sum.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_mem_pattern = False  # it would plan again for every new shape
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave their cores
-    if isinstance(matrices, Path):
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(matrices))
-    else:
-        values = [onnxruntime.OrtValue.ortvalue_from_numpy(matrix) for matrix in matrices.values()]
-        options.add_external_initializers(list(matrices), values)
-    return onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
 
 
 def full_scale_product(unsigned_weights: bool) -> float:

@@ -10,8 +10,7 @@ from torch import Tensor
 from ... import Runner, Transformer
 from ...config import encoding_table
 from ...steps import visibility
-from .graph import PassGraph, cache_names
-from .operators import signed_weights_saturate, start, with_outputs
+from .runtime import cache_names, start
 from .weights import rotate_stream
 
 Rows = list[list[int]]
@@ -138,6 +137,9 @@ class Int8Session:
 
 def quantized(network: Transformer) -> tuple[bytes, dict[str, np.ndarray]]:
     """Return the graph of a pass, and the int8 matrices that it names."""
+    from .graph import PassGraph
+    from .operators import signed_weights_saturate
+
     with torch.no_grad():
         graph = PassGraph(network, unsigned_weights=signed_weights_saturate())
     return graph.serialized(graph.inputs, graph.outputs), graph.matrices
@@ -165,9 +167,11 @@ class Int8Runner(Runner):
         super().__init__(network, block_size)
         self.taps = list(taps)
         graph, matrices = ((folder / GRAPH).read_bytes(), folder) if folder else quantized(network)
-        self.runtime = start(
-            with_outputs(graph, [f"layer{index}" for index in taps]), matrices, torch.get_num_threads()
-        )
+        if taps:
+            from .operators import with_outputs
+
+            graph = with_outputs(graph, [f"layer{index}" for index in taps])
+        self.runtime = start(graph, matrices, torch.get_num_threads())
 
     def open(self, rows: int, length: int) -> Int8Session:
         return Int8Session(self, rows)
