@@ -2,11 +2,13 @@
 
 import http.client
 import json
+import os
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -137,11 +139,31 @@ def served(name: str) -> Iterator[Served]:
             server.terminate()
 
 
-def server_cost(model: Model, name: str, count: int) -> Settings:
-    """Return the server's time over that of `generate`. Each side meets each prompt once, and they take turns."""
+@contextmanager
+def served_here(model: Model) -> Iterator[Served]:
+    """Serve a model from a thread of this process."""
+    import uvicorn
+
+    from dlm_helpers.serve.app import LOOPBACK_NAMES, Server, listen
+
+    with listen("127.0.0.1", 0, None) as listener:
+        server = uvicorn.Server(uvicorn.Config(Server(model, "", None, LOOPBACK_NAMES).app, log_level="warning"))
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            yield Served(os.getpid(), listener.getsockname()[1])
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def server_cost(model: Model, count: int) -> Settings:
+    """Return the server's time over that of `generate`, which take turns at each prompt with nothing cached.
+
+    Both use the one loaded model, since two processes differ in speed by more than the server costs.
+    """
     prompts = mt_bench(2 * count)
     costs = {}
-    with served(name) as server:
+    with served_here(model) as server:
         sides = {
             "generate": lambda prompt, _: model.generate(asked(prompt), NEW_TOKENS).text,
             "server": lambda prompt, stream: server.ask(prompt, stream, max_tokens=NEW_TOKENS),
@@ -152,6 +174,7 @@ def server_cost(model: Model, name: str, count: int) -> Settings:
             seconds: dict[str, list[float]] = {side: [] for side in sides}
             for turn, prompt in enumerate(prompts[stream::2]):
                 for side in sorted(sides, reverse=bool(turn % 2)):
+                    model.forget()
                     began = time.perf_counter()
                     sides[side](prompt, bool(stream))
                     seconds[side].append(time.perf_counter() - began)
@@ -183,7 +206,7 @@ def bench_serving(device: str | None, count: int = REQUESTS) -> Settings:
     return {
         "model": CHAT_MODEL,
         "turns": later_turn(model, HISTORY_TOKENS),
-        "server": server_cost(model, CHAT_MODEL, min(count, TIMED_PROMPTS)),
+        "server": server_cost(model, min(count, TIMED_PROMPTS)),
         "endurance": endurance(count),
         "starts": {name: starts(name) for name in STARTED_MODELS},
     }

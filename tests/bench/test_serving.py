@@ -11,7 +11,7 @@ def test_every_measure_of_serving_runs_at_a_tiny_size(tiny, monkeypatch):
     report = {
         "model": serving.CHAT_MODEL,
         "turns": serving.later_turn(model, 100),
-        "server": serving.server_cost(model, serving.CHAT_MODEL, 2),
+        "server": serving.server_cost(model, 2),
         "endurance": serving.endurance(15),
         "starts": {"tiny": serving.starts(str(tiny("llama")[0]))},
     }
