@@ -108,7 +108,7 @@ def plot_comparison(report: Comparison) -> Figure:
             axes.axhline(trivial, color=PALETTE["neutral"], linestyle=":", label="the best trivial answer")
         if measure == "accuracy":
             axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
-        axes.set_xlabel("speed over the baseline (median, range)")
+        axes.set_xlabel("speed over the baseline (95% interval)")
         axes.set_ylabel(f"{AXIS_LABELS.get(measure, 'bits per byte, or its bound')} (95% interval)")
         axes.set_xlim(left=0)
     legend = figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize="small")
