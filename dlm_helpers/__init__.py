@@ -11,6 +11,7 @@ from .decoding import (
     NgramDrafting,
     Overlapped,
     PromptLookup,
+    Refining,
     Remasking,
     SlidingWindow,
     Speculative,
@@ -22,6 +23,7 @@ from .model import (
     Generation,
     Model,
     UnfamiliarPromptWarning,
+    UnsolvedWarning,
     load,
     register_decoder,
     train,
@@ -32,7 +34,7 @@ from .posttraining import distill, reinforce
 from .records import Data
 from .tasks import Example, Task, task
 from .tasks.base import register_task
-from .training import RECIPES, Objective, Recipe, register_objective
+from .training import RECIPES, Objective, Recipe, register_network, register_objective
 
 __all__ = [
     "RECIPES",
@@ -53,16 +55,19 @@ __all__ = [
     "Overlapped",
     "PromptLookup",
     "Recipe",
+    "Refining",
     "Remasking",
     "SlidingWindow",
     "Speculative",
     "Task",
     "TauLeaping",
     "UnfamiliarPromptWarning",
+    "UnsolvedWarning",
     "compare",
     "distill",
     "load",
     "register_decoder",
+    "register_network",
     "register_objective",
     "register_task",
     "reinforce",

@@ -29,7 +29,18 @@ PUBLISHED = "bench-intel-xeon-processor-2-60ghz-2-threads"  # what the documents
 OTHER_CPU = "bench-amd-epyc-2-threads"
 GPU = "bench-nvidia-h100-80gb-hbm3"
 PUBLISHED_PARTS = (*RACES, "scaling", "overhead", "memory", "likelihood", "startup")
-OWN_PARTS = ("calls", "job", "pretrained", "pretrained_large", "int8", "serving", "schemas", "editing", "limits")
+OWN_PARTS: tuple[str, ...] = (
+    "calls",
+    "job",
+    "pretrained",
+    "pretrained_large",
+    "int8",
+    "serving",
+    "schemas",
+    "editing",
+    "limits",
+)
+OWN_PARTS += ("hard_sudoku",)
 OWN_FILES = {  # by section: a file that any machine may have made, and its one part
     **{name: (name, name) for name in OWN_PARTS},
     "training": ("shakespeare", "training"),
@@ -201,7 +212,9 @@ def model_card(name: str) -> dict[str, str]:
         "Compute (million positions)": f"{total_positions(training) / 1e6:.1f}",
         "Trained on": training["hardware"]["device"],
         "Minutes": f"{training['seconds'] / 60:.0f}",
-        "Validation bits/byte": f"{min(point['bits_per_byte'] for point in training['curve']):.4f}",
+        "Validation bits/byte": ""
+        if config.recipe.rollout
+        else f"{min(point['bits_per_byte'] for point in training['curve']):.4f}",
     }
 
 
@@ -236,7 +249,7 @@ def sections() -> dict[str, str]:
         **{part: from_results(PUBLISHED, partial(part_text, part)) for part in PUBLISHED_PARTS},
         **{part: on_each_machine(part) for part in ("costs", "corpus")},
         **{name: from_results(file, partial(part_with_machine, part)) for name, (file, part) in OWN_FILES.items()},
-        "objectives": from_results("objectives", partial(part_text, "objectives")),
+        **{part: from_results(part, partial(part_text, part)) for part in ("objectives", "refinement", "scarce")},
         "real_models": real_models(),
         "hardware": from_results(PUBLISHED, hardware_line),
         "headline": from_results(PUBLISHED, headline),

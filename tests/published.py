@@ -140,9 +140,9 @@ def downloaded(name, **options):
         return dlm.load(name, "cpu", **options)
 
 
-def public_task(name):
+def public_task(name, split="test"):
     try:
-        (task := dlm.task(name)).examples(1)
+        (task := dlm.task(name)).examples(1, split)
     except ConnectionError as error:
         pytest.skip(str(error))
     return task

@@ -27,6 +27,8 @@ TRAIN_SETTINGS: dict[str, dict[str, Any]] = {
     "noise": {"choices": NOISES, "help": "for sedd"},
     "block_size": {"type": int, "help": "for block and joint"},
     "wrong_tokens": {"type": float, "help": "for mdlm and joint: above 0, the model learns to edit"},
+    "self_conditioning": {"action": argparse.BooleanOptionalAction, "help": "each pass reads the last one's state"},
+    "rollout": {"type": int, "metavar": "PASSES", "help": "for uniform: train on the decoder's own drafts"},
     "context": {"type": int, "help": "in tokens"},
     "batch_size": {"type": int},
     "accumulate": {"type": int, "help": "the batches in a step (default: one for each process)"},
@@ -65,7 +67,7 @@ def train_command(args: argparse.Namespace) -> int:
     if not Ranks.here().leads:  # under torchrun, only one process reports
         return 0
     for model, folder in zip(models, (out, twin_folder(out)), strict=False):
-        best = min(model.training["curve"], key=lambda point: point["bits_per_byte"])
+        best = next(point for point in model.training["curve"] if point["step"] == model.training["best_step"])
         bits = f"{'' if model.recipe.causal else 'at most '}{best['bits_per_byte']:.3f} bits/byte"
         print(f"{model}\nHeld out: {bits}, at step {best['step']}. Saved in {folder}")
     return 0

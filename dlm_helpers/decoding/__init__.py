@@ -9,6 +9,7 @@ from .editing import Editing, Remasking
 from .leaping import TauLeaping
 from .loop import decode
 from .protocols import as_denoiser
+from .refining import Refining
 from .rules import (
     Rule,
     ancestral,
@@ -39,6 +40,7 @@ __all__ = [
     "NgramDrafting",
     "Overlapped",
     "PromptLookup",
+    "Refining",
     "Remasking",
     "Rule",
     "Sampler",

@@ -21,6 +21,7 @@ class Ability(StrEnum):
     ANY_CANVAS = "full attention with no time input"
     SCORES = "SEDD's scores"
     EDITS = "training with wrong_tokens above 0"
+    REFINES = "training with uniform noise"
     DRAFTER = "a drafter from dlm.train_drafter"
     WHOLE_DRAFTS = "a drafter of whole answers"
 
@@ -45,7 +46,8 @@ class Effort(NamedTuple):
 
     threshold: float  # the confidence that reveals a mask
     reviews: int | None  # the passes that only edit; None turns editing off
-    steps: int  # the passes of a sampler with a fixed schedule, such as SEDD's
+    steps: int  # the passes of SEDD's sampler, or the most in one try at refining
+    restarts: int = 0  # the further tries at refining
 
 
 class Decoder:

@@ -24,7 +24,7 @@ from .readers import (
     stale_reader,
 )
 from .record import Row
-from .rules import Rule, confidence_threshold, confident_prefix, picks_of
+from .rules import Rule, confidence_threshold, confident_prefix, extras_of, picks_of
 from .sampling import Sampler
 
 
@@ -103,7 +103,8 @@ class Diffusion(Decoder):
         """Return the decoder with the model's block size, and with the cache that its attention allows."""
         if self.approximate_cache and not traits.allows_stale_cache:
             raise ValueError(
-                "approximate_cache is for an 'mdlm' text model trained from scratch, such as 'python-mdlm'"
+                "approximate_cache is for an 'mdlm' text model on our backbone, trained from scratch and without "
+                "self_conditioning, such as 'python-mdlm'"
             )
         cache = self.cache if traits.attention == "block" else traits.attention == "causal"
         return replace(self, block_size=self.block_size or traits.block_size, cache=cache)
@@ -133,8 +134,10 @@ class Diffusion(Decoder):
                 raise ValueError("causal_first is for a model trained with the joint objective, and its exact cache")
             return causal_first_reader(model, rows, size)
         if self.approximate_cache:
-            if aligned or not hasattr(model, "open"):
-                raise ValueError("approximate_cache is for a full-attention network with no time input, such as MDLM's")
+            if aligned or not hasattr(model, "open") or getattr(model, "state_width", 0):
+                raise ValueError(
+                    "approximate_cache is for a full-attention network with no time input or state, as MDLM's"
+                )
             return stale_reader(model, rows, mask_id, self.approximate_cache)
         if not (self.cache and has_exact_cache(model)):
             return canvas_reader(model, rows, mask_id)
@@ -161,7 +164,12 @@ def reveal(
         shares.append(written / max(row.budget - given, 1))
     open_masks = torch.tensor(masked, device=candidates.logits.device)
     progress = torch.tensor(shares, device=candidates.logits.device)
-    picked = picks_of(rule, candidates.logits, open_masks, progress, sampler.generator)
+    extras: dict[str, Any] = {}
+    if asked := extras_of(rule):
+        start = torch.tensor([row.offset + len(row.tokens) for row in rows], device=progress.device)
+        offered = {"state": [row.rule_state for row in rows], "start": start}
+        extras = {name: offered[name] for name in asked}
+    picked = picks_of(rule, candidates.logits, open_masks, progress, sampler.generator, **extras)
     revealed = []
     for block, may, picks, drawn in zip(blocks, masked, picked.tolist(), candidates.draw(), strict=True):
         chosen = {at for at, pick in enumerate(picks) if pick and may[at]} or {[*may, True].index(True)}

@@ -11,7 +11,7 @@ from .checks import require_count
 from .denoising import candidates_for
 from .loop import require_mask
 from .protocols import Scorer
-from .readers import canvas_of, padded, take
+from .readers import canvas_of, empty_state, padded, take
 from .record import Row
 from .sampling import Sampler
 
@@ -74,11 +74,12 @@ class TauLeaping(Decoder):
         given = torch.tensor([row.block([], width, mask_id) for row in rows])
         noise = (sampler.noise(len(rows), width, 0) * model.vocab_size).long()
         xt = given if model.absorbing else given.where(given != mask_id, noise)
+        state = empty_state(model, padded([canvas_of(row, [], mask_id) for row in rows]))
         for left in range(self.steps, 0, -1):
             t = model.most_noise * left / self.steps
             s = model.most_noise * (left - 1) / self.steps
             canvases = [canvas_of(row, draft, mask_id) for row, draft in zip(rows, xt.tolist(), strict=True)]
-            log_s = take(model.log_scores(padded(canvases), t), rows, firsts, width)
+            log_s = take(model.log_scores(padded(canvases), t, **state), rows, firsts, width)
             log_s = log_s.cpu() if log_s.is_mps else log_s
             if s or model.absorbing:
                 stepped = self.step(log_s, xt, t, s, model.absorbing, sampler, left)

@@ -4,12 +4,16 @@ A block-causal model also has a `block_size`: each token sees its whole block, a
 One that was trained under full attention says so with `full_attention`, and then no decoder trusts its cache.
 With `reads_trees`, a row's tokens may end in a tree, and the session's `parents=` gives the parent of each of its
 nodes. A node sees only the text and its ancestors, and is cached in the slot of its place in the pass.
+A denoiser or scorer with a `state_width` above 0 also takes `state=` (B, L, state_width), which it reads and then
+overwrites. An answer's first state is zeros. For refining, a denoiser may have `noise_ids`, the range of its noise, and
+`as_clues(tokens)`, which spells tokens so that it trusts them.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from .checks import require_count
@@ -101,22 +105,32 @@ class Grammar(Protocol):
 
 @dataclass(frozen=True)
 class PlainDenoiser:
-    network: Callable[[Tensor], Any]
+    network: Callable[..., Any]
     context: int
 
-    def denoise(self, xt: Tensor) -> Tensor:
+    @property
+    def state_width(self) -> int:
+        return getattr(self.network, "state_width", 0)
+
+    def denoise(self, xt: Tensor, state: Tensor | None = None) -> Tensor:
         """Run the sequences of each length together, since the network takes no padding."""
-        if isinstance(self.network, nn.Module):
-            xt = xt.to(next(self.network.parameters(), xt).device)
+        like = next(self.network.parameters(), None) if isinstance(self.network, nn.Module) else None
         lengths = (xt >= 0).sum(1)
         logits: dict[int, Tensor] = {}
         for length in lengths.unique().tolist():
             (rows,) = (lengths == length).nonzero(as_tuple=True)
-            logits.update(zip(rows.tolist(), self.logits(xt[rows, :length]), strict=True))
+            ids = xt[rows, :length] if like is None else xt[rows, :length].to(like.device)
+            if self.state_width:
+                old = torch.zeros(*ids.shape, self.state_width) if state is None else state[rows, :length]
+                output, new = self.network(ids, old if like is None else old.to(like))
+                if state is not None:
+                    state[rows, :length] = new.to(state)
+            else:
+                output = self.network(ids)
+            logits.update(zip(rows.tolist(), self.logits(output, ids), strict=True))
         return nn.utils.rnn.pad_sequence([logits[b] for b in range(len(xt))], batch_first=True)
 
-    def logits(self, ids: Tensor) -> Tensor:
-        output = self.network(ids)
+    def logits(self, output: Any, ids: Tensor) -> Tensor:
         logits: Tensor = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape:
             got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
@@ -124,10 +138,11 @@ class PlainDenoiser:
         return logits
 
 
-def as_denoiser(network: Callable[[Tensor], Any], context: int) -> Denoiser:
+def as_denoiser(network: Callable[..., Any], context: int) -> Denoiser:
     """Wrap a callable from ids (B, L) to logits (B, L, V), or to an output with `.logits`, for the decoders.
 
-    It must have full attention, and `context` is the most tokens that it can read.
+    It must have full attention, and `context` is the most tokens that it can read. If it has a `state_width` S, it maps
+    ids and a state (B, L, S) to logits and the next state.
     """
     require_count("context", context)
     return PlainDenoiser(network, context)

@@ -46,13 +46,34 @@ def padded(canvases: Blocks) -> Tensor:
     return torch.tensor([canvas + [-1] * (width - len(canvas)) for canvas in canvases])
 
 
+def empty_state(model: Any, xt: Tensor) -> dict[str, Tensor]:
+    """Return the keywords that give a model its first state for xt (B, L), or none if it keeps no state."""
+    width = getattr(model, "state_width", 0)
+    return {"state": torch.zeros(*xt.shape, width)} if width else {}
+
+
 def canvas_reader(model: Denoiser, rows: list[Row], mask_id: int) -> Reader:
-    """Return a reader with no cache, whose every pass reads the whole text."""
+    """Return a reader with no cache, whose every pass reads the whole text of each unfinished row.
+
+    A row's text keeps its length, so the network's state stays with its position from pass to pass.
+    """
+    states: dict[int, Tensor] = {}
 
     def read(blocks: Blocks) -> Tensor:
-        canvases = [canvas_of(*pair, mask_id, aligned_size(model)) for pair in zip(rows, blocks, strict=True)]
-        firsts = [len(row.prompt) + len(row.tokens) for row in rows]
-        return take(model.denoise(padded(canvases)), rows, firsts, len(blocks[0]))
+        live = [b for b, row in enumerate(rows) if not row.finish_reason]
+        xt = padded([canvas_of(rows[b], blocks[b], mask_id, aligned_size(model)) for b in live])
+        if carried := empty_state(model, xt):
+            for b, own in zip(live, carried["state"], strict=True):
+                if b in states:
+                    own.copy_(states[b][: len(own)])
+                states[b] = own
+        firsts = [len(rows[b].prompt) + len(rows[b].tokens) for b in live]
+        logits = take(model.denoise(xt, **carried), [rows[b] for b in live], firsts, len(blocks[0]))
+        if len(live) == len(rows):
+            return logits
+        return logits.new_zeros(len(rows), *logits.shape[1:]).index_copy(
+            0, torch.tensor(live).to(logits.device), logits
+        )
 
     return read
 

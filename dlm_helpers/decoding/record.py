@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -54,6 +54,8 @@ class Row:
     # For prefix caching:
     reused: int = 0  # how many of the `cached` positions came from an earlier call
     on_open: Callable[[Session], None] | None = None  # may fill the batch's new cache, and set `cached`
+    rule_state: dict[str, Any] = field(default_factory=dict, repr=False)  # what a rule keeps from pass to pass
+    offset: int = 0  # the answer's tokens before this row's own, if the row is a sliding window
 
     @property
     def room(self) -> int:

@@ -1,8 +1,9 @@
 """Unmasking rules: plain functions that choose which masked positions a pass reveals."""
 
+import inspect
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,13 +11,24 @@ from torch import Tensor
 from .checks import is_number, require_count, require_share
 
 # (logits (B, L, V) before temperature, masked (B, L), share of the budget revealed (B,), generator) -> reveal (B, L)
-Rule = Callable[[Tensor, Tensor, Tensor, torch.Generator], Tensor]
+Rule = Callable[..., Tensor]
 
 
-def picks_of(rule: Rule, logits: Tensor, masked: Tensor, progress: Tensor, generator: torch.Generator) -> Tensor:
+def extras_of(rule: Rule) -> set[str]:
+    """Return which of these further parameters a rule has.
+
+    `state` is a list with a dictionary for each row, which is empty when an answer begins and is the rule's to fill.
+    `start` (B,) is the position in the answer of each row's first column.
+    """
+    return {"state", "start"} & inspect.signature(rule).parameters.keys()
+
+
+def picks_of(
+    rule: Rule, logits: Tensor, masked: Tensor, progress: Tensor, generator: torch.Generator, **extras: Any
+) -> Tensor:
     """Call a rule, which may be a user's, and check what it returns."""
     try:
-        picked = rule(logits, masked, progress, generator)
+        picked = rule(logits, masked, progress, generator, **extras)
     except TypeError as error:
         error.add_note("A rule is called as rule(logits, masked, progress, generator); one is top_probability(2).")
         raise
@@ -160,17 +172,15 @@ def ancestral(steps: int) -> Rule:
     """
     require_count("steps", steps)
 
-    @lru_cache(maxsize=64)
-    def steps_left(generator: torch.Generator, rows: int) -> Tensor:
-        return torch.full((rows, 1), steps)  # each decoding has its own generator, and so its own clock
-
-    def rule(logits: Tensor, masked: Tensor, progress: Tensor, generator: torch.Generator) -> Tensor:
-        left = steps_left(generator, len(masked))
-        left[(left[:, 0] <= 0) | (progress.cpu() == 0)] = steps
+    def rule(
+        logits: Tensor, masked: Tensor, progress: Tensor, generator: torch.Generator, state: list[dict[str, int]]
+    ) -> Tensor:
+        begun = (progress > 0).tolist()  # each sliding window has a clock of its own
+        left = torch.tensor([[(going and own.get("left")) or steps] for own, going in zip(state, begun, strict=True)])
         wait = 1 + (torch.rand(masked.shape, generator=generator, dtype=torch.float64) * left).long()
         soonest = wait.where(masked.cpu(), steps).amin(1, keepdim=True)
-        left -= soonest
+        for own, count in zip(state, (left - soonest).clamp_min(0).flatten().tolist(), strict=True):
+            own["left"] = count
         return (wait == soonest).to(masked.device) & masked
 
-    rule.keeps_state = True  # type: ignore[attr-defined]
     return rule

@@ -94,7 +94,7 @@ class Sampler:
             return self.uniform(torch.empty(rows, length))
         return torch.rand(length, generator=torch.Generator().manual_seed(label), dtype=torch.float64).repeat(rows, 1)
 
-    def draw(self, weights: Tensor, uniform: float | None = None) -> Tensor:
+    def draw(self, weights: Tensor, uniform: float | Tensor | None = None) -> Tensor:
         """Draw tokens (...) by fp64 weights (..., V) of any positive total. A given `uniform` decides the draw."""
         cumulative = weights.cumsum(-1)
         total = cumulative[..., -1:]

@@ -61,6 +61,8 @@ class SlidingWindow(Decoder):
             first_tokens=() if row.tokens else row.first_tokens,
             repetition_penalty=row.repetition_penalty,
             top_count=row.top_count,
+            rule_state=row.rule_state,
+            offset=len(row.tokens),
             logprobs=None if row.logprobs is None else [],
         )
 

@@ -6,6 +6,7 @@ from .exact import ExactModel, Language, MarkovChain, shuffles
 from .joint import joint_attention, joint_loss
 from .objectives import add_masks, ar_loss, ar_nll, certainty_forcing, editing_loss, mdlm_bound, mdlm_loss
 from .processes import NoiseProcess, absorbing_noise, d3pm_bound, mixed_noise, uniform_noise
+from .refinement import self_conditioned, uniform_bound, uniform_loss
 from .schedules import cosine, linear
 from .sedd import ScoreModel, ScoreNoise, score_entropy, sedd_bound, sedd_loss
 
@@ -38,6 +39,9 @@ __all__ = [
     "score_entropy",
     "sedd_bound",
     "sedd_loss",
+    "self_conditioned",
     "shuffles",
+    "uniform_bound",
+    "uniform_loss",
     "uniform_noise",
 ]

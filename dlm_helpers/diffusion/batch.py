@@ -1,8 +1,9 @@
 """What an objective is given: a network and a batch of clean text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Protocol
+from functools import partial
+from typing import Any, Literal, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +35,7 @@ class Batch:
     scored: Tensor  # (B, L) True at the tokens to learn
     mask_id: int
     end_id: int
+    noise_ids: range | None = None  # what uniform noise is drawn from, if not every id up to the end token
 
     @classmethod
     def of(cls, ids: Tensor, mask_id: int, lengths: Tensor | None = None) -> "Batch":
@@ -73,31 +75,41 @@ class Batch:
 Loss = Callable[[Network, Batch, torch.Generator], Tensor]
 
 
-def logits_of(module: Callable[[Tensor], Any], ids: Tensor) -> Tensor:
-    output = module(ids)
-    logits: Tensor = getattr(output, "logits", output)
-    if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape:
-        raise ValueError(f"a network must map ids (B, L) to logits (B, L, V), and this fails to for {tuple(ids.shape)}")
-    return logits
+def outputs_of(module: Callable[..., Any], ids: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Call a user's network, with the state if it keeps one, and return its logits and the next state."""
+    output = module(ids, state) if state.shape[-1] else (module(ids), state)
+    logits, new = output if isinstance(output, tuple) and len(output) == 2 else (None, None)
+    logits = getattr(logits, "logits", logits)
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape or getattr(new, "shape", ()) != state.shape:
+        also = f" and a state {tuple(state.shape)}" if state.shape[-1] else ""
+        raise ValueError(
+            f"a network must map ids (B, L) to logits (B, L, V){also}, and {type(module).__name__} fails to for "
+            f"{tuple(ids.shape)}"
+        )
+    return logits, cast(Tensor, new)
 
 
-def without_padding(module: Callable[[Tensor], Any], tokens: Tensor, lengths: Tensor) -> Tensor:
-    """Return logits (B, L, V) from a module that takes no attention mask, by running each length separately."""
+def without_padding(call: Callable[..., Sequence[Tensor]], lengths: Tensor, *inputs: Tensor) -> list[Tensor]:
+    """Run each length separately, for a `call` that takes no attention mask. Inputs and outputs are (B, L, ...)."""
     parts = []
     order = []
     for length in lengths.unique().tolist():
         (rows,) = (lengths == length).nonzero(as_tuple=True)
-        parts.append(F.pad(logits_of(module, tokens[rows, :length]), (0, 0, 0, tokens.shape[1] - length)))
+        outputs = call(*(each[rows, :length] for each in inputs))
+        parts.append([F.pad(each, (0, 0, 0, inputs[0].shape[1] - length)) for each in outputs])
         order.append(rows)
-    return torch.cat(parts)[torch.cat(order).argsort()]
+    return [torch.cat(each)[torch.cat(order).argsort()] for each in zip(*parts, strict=True)]
 
 
-def as_network(module: Callable[[Tensor], Any], causal: bool = False) -> Network:
+def as_network(module: Callable[..., Any], causal: bool = False) -> Network:
     """Wrap a callable from ids (B, L) to logits (B, L, V), or to an output with `.logits`, as a `Network`.
 
-    The module must have full attention, unless it is `causal`. It is never told the noise level.
+    The module must have full attention, unless it is `causal`. It is never told the noise level. If it has a
+    `state_width` S, it maps ids and a state (B, L, S) to logits and the next state, and so does the result when it is
+    given a `state`.
     """
     own = "causal" if causal else "full"
+    width = getattr(module, "state_width", 0)
 
     def network(
         tokens: Tensor,
@@ -105,14 +117,19 @@ def as_network(module: Callable[[Tensor], Any], causal: bool = False) -> Network
         positions: Tensor | None = None,
         select: Tensor | None = None,
         t: Tensor | None = None,
-    ) -> Tensor:
+        state: Tensor | None = None,
+    ) -> Any:
         hides_padding = isinstance(attention, Tensor) and attention.shape[2] == 1
         if positions is not None or ("full" if hides_padding else attention) != own:
             raise ValueError(f"this loss needs another pattern of attention than the network's own, which is {own}")
+        old = torch.zeros(*tokens.shape, width, device=tokens.device) if state is None else state
         if isinstance(attention, Tensor):
-            logits = without_padding(module, tokens, attention.flatten(1).sum(1).clamp_min(1))
+            lengths = attention.flatten(1).sum(1).clamp_min(1)
+            logits, new = without_padding(partial(outputs_of, module), lengths, tokens, old)
         else:
-            logits = logits_of(module, tokens)
-        return logits if select is None else logits[select]
+            logits, new = outputs_of(module, tokens, old)
+        logits = logits if select is None else logits[select]
+        return logits if state is None else (logits, new)
 
+    network.state_width = width  # type: ignore[attr-defined]
     return network

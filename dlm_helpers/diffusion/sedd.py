@@ -122,10 +122,11 @@ def sedd_bound(
 class ScoreModel:
     """Adapts a score network to the decoders. `outputs(xt, t)` is one pass under full attention, with no cache."""
 
-    outputs: Callable[[Tensor, Tensor], Tensor]
+    outputs: Callable[..., Tensor]
     noise: ScoreNoise
     context: int
     most_noise: float = 1 - LEAST_KEPT
+    state_width: int = 0  # above 0, `outputs` also takes a `state`, and these methods hand it on
 
     @property
     def absorbing(self) -> bool:
@@ -135,14 +136,14 @@ class ScoreModel:
     def vocab_size(self) -> int:
         return self.noise.vocab_size
 
-    def log_scores(self, xt: Tensor, t: float) -> Tensor:
+    def log_scores(self, xt: Tensor, t: float, **state: Tensor) -> Tensor:
         """Return log s (B, L, V) for xt (B, L), at the noise level t."""
-        outputs = self.outputs(xt, torch.full((len(xt),), t))
+        outputs = self.outputs(xt, torch.full((len(xt),), t), **state)
         return self.noise.log_scores(outputs, xt.to(outputs.device), outputs.new_tensor(1 - t))
 
-    def denoise(self, xt: Tensor) -> Tensor:
+    def denoise(self, xt: Tensor, **state: Tensor) -> Tensor:
         """Return the logits of x0 (B, L, V), which absorbing scores give. The share of masks stands in for t."""
         if not self.absorbing:
             raise ValueError("uniform noise has no masks to reveal; decode it with TauLeaping")
         share = (xt == self.noise.mask_id).sum(1) / (xt >= 0).sum(1)
-        return self.outputs(xt, share.clamp_max(self.most_noise))
+        return self.outputs(xt, share.clamp_max(self.most_noise), **state)

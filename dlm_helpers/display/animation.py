@@ -37,6 +37,7 @@ FILLS = {  # a token's state -> its background
     "drafted": "#FCE3AE",
     "wrong": "#F4A582",
     "edited": "#C9A7EB",
+    "changed": "#EE8FB8",
     "old": None,
 }
 
@@ -82,7 +83,8 @@ def cells_after(out: Generation, passes: int) -> list[Cell]:
             cells.append((text, "open"))
         elif now != out.tokens[at] or rejected:
             rejected = at >= verified_until(passes)  # verification throws away everything after a draft's first error
-            cells.append((tokenizer.decode([now]), "wrong"))
+            changed = not rejected and before not in (now, tokenizer.mask_id)
+            cells.append((tokenizer.decode([now]), "changed" if changed else "wrong"))
         elif at >= verified_until(passes):
             cells.append((text, "drafted"))
         elif now == before:
@@ -190,9 +192,10 @@ def panels_after(out: Generation, passes: Sequence[int], columns: int) -> list[I
     lines = max(count_lines(each, columns) for each in cells)
     panels = []
     for count, each in zip(passes, cells, strict=True):
-        written = sum(kind not in ("open", "wrong") for _, kind in each)
+        written = sum(kind not in ("open", "wrong", "changed") for _, kind in each)
         title = describe_passes(out, count) if out.drafter_passes else f"pass {count} of {out.passes}"
-        panels.append(with_header(draw_panel(each, columns, lines), title, f"{written}/{len(each)} tokens"))
+        status = "unsolved" if out.unsolved else f"{written}/{len(each)} tokens"
+        panels.append(with_header(draw_panel(each, columns, lines), title, status))
     return panels
 
 
@@ -203,7 +206,8 @@ def evenly_spaced(first: int, last: int, most: int) -> list[int]:
 def animate(out: Generation) -> Animation:
     """Return a GIF with a frame for each pass.
 
-    Grey is masked, blue is new, yellow is drafted, red will not stay, and purple is edited.
+    Grey is masked, blue is new, yellow is drafted, and red will not stay. A token that has just been overwritten is
+    purple, or pink if it will not stay either.
     """
     frames = panels_after(out, evenly_spaced(0, len(out.history), MOST_FRAMES), fitting_columns([out], 88))
     frame_ms = min(1000, max(FRAME_MS, 5000 // len(frames)))

@@ -4,6 +4,8 @@ import html
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import chain, groupby, repeat
+from operator import itemgetter
 
 from IPython import get_ipython
 from IPython.display import DisplayHandle
@@ -16,7 +18,8 @@ from ..model.generation import Frame
 from .animation import FAINT, FILLS, INK
 
 SHORTEST_FRAME = 0.005  # seconds. Jupyter drops output that comes faster
-DRAFTER_FRAME = 0.08  # seconds for which a drafter's pass is shown
+DRAFTER_FRAME = 0.08  # seconds for which a drafter's pass is shown, or one that rewrites a draft
+SLOW_PASSES = 50  # later ones that rewrite are not slowed
 Draw = Callable[[Frame, int], None]  # draws a frame, given how many settled characters were shown before
 
 
@@ -28,9 +31,15 @@ class Interrupted(KeyboardInterrupt):
 
 
 def styled_parts(frame: Frame, old: int) -> list[tuple[str, str]]:
-    """Return the frame's old, new and drafted text, each with its key in FILLS."""
-    texts = {"old": frame.settled[:old], "new": frame.settled[old:], "drafted": frame.draft}
-    return [(escape_controls(text), kind) for kind, text in texts.items() if text]
+    """Return the frame's runs of old, new, drafted and edited text, each with its key in FILLS."""
+    kinds = ["old" if at < old else "new" for at in range(len(frame.settled))]
+    kinds += ["edited" if at in frame.changed else "drafted" for at in range(len(frame.draft))]
+    cells: list[tuple[str, str]] = []
+    for space, character, kind in zip(
+        chain(frame.spacing, repeat("")), frame.settled + frame.draft, kinds, strict=False
+    ):
+        cells += [(space, "old"), (character, kind)] if space else [(character, kind)]
+    return [(escape_controls("".join(text for text, _ in run)), kind) for kind, run in groupby(cells, itemgetter(1))]
 
 
 def status_line(frame: Frame) -> str:
@@ -38,7 +47,8 @@ def status_line(frame: Frame) -> str:
     passes = f"{frame.passes} {'pass' if frame.passes == 1 else 'passes'}"
     if frame.drafter_passes:
         passes += f" and {frame.drafter_passes} of the drafter"
-    return f"{frame.tokens} tokens in {passes}, {frame.seconds:.2f} s, {rate:.0f} tokens/s"
+    verdict = f". Unsolved: {escape_controls(frame.unsolved)}" if frame.unsolved else ""
+    return f"{frame.tokens} tokens in {passes}, {frame.seconds:.2f} s, {rate:.0f} tokens/s{verdict}"
 
 
 def as_html(frame: Frame, old: int) -> str:
@@ -47,7 +57,8 @@ def as_html(frame: Frame, old: int) -> str:
         return f"<span{style}>{html.escape(text)}</span>"
 
     body = "".join(span(*piece) for piece in styled_parts(frame, old))  # MathJax leaves a <pre> alone
-    return f'<pre style="white-space:pre-wrap">{body}</pre><div style="color:{FAINT}">{status_line(frame)}</div>'
+    status = html.escape(status_line(frame))
+    return f'<pre style="white-space:pre-wrap">{body}</pre><div style="color:{FAINT}">{status}</div>'
 
 
 def as_rich(frame: Frame, old: int) -> Text:
@@ -97,7 +108,9 @@ def show(frames: Iterator[Frame]) -> None:
     with in_notebook() if hasattr(get_ipython(), "kernel") else in_terminal() as draw:
         try:
             for frame in frames:
-                sketch = bool(frame.drafter_passes and frame.draft)
+                sketch = bool(frame.drafter_passes and frame.draft) or bool(
+                    frame.changed and frame.passes <= SLOW_PASSES
+                )
                 if sketch or time.perf_counter() - drawn_at >= SHORTEST_FRAME:
                     draw(frame, old)
                     drawn_at = time.perf_counter()

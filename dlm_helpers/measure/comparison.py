@@ -22,6 +22,7 @@ from ..model.model import Model
 from ..model.runners import MOST_ROWS
 from ..tasks.scoring import Check, score_of
 from ..training.checkpoint import total_positions
+from ..training.networks import find_network
 from ..training.objectives import BUILT_IN
 from .evaluation import Evaluation, chrf_of, intervals_of, last_request, lenient_scores, trivial_scores
 from .lineup import Chosen, Contestant, line_up, tuned_settings, warm_up_for
@@ -151,7 +152,8 @@ def runs_in_a_new_process(entry: Contestant) -> bool:
     """Return whether a new process, which lacks any code that the user has registered, could run the entry."""
     model = entry.model
     own_task = model.task and not type(model.task).__module__.startswith("dlm_helpers.")
-    return entry.name in BUILT_IN_DECODERS and model.recipe.objective in BUILT_IN and not own_task
+    own_network = model.recipe.network and not find_network(model.recipe.network).__module__.startswith("dlm_helpers.")
+    return entry.name in BUILT_IN_DECODERS and model.recipe.objective in BUILT_IN and not (own_task or own_network)
 
 
 def compare(

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..decoding.checks import require_count
-from ..decoding.rules import Rule, picks_of
+from ..decoding.rules import Rule, extras_of, picks_of
 from ..diffusion import ExactModel
 
 KEEPS_STATE = (
-    "this rule keeps state between passes, or has random numbers of its own, so it cannot be scored by enumeration"
+    "this rule keeps state between passes, asks where its window starts, or has random numbers of its own, so it "
+    "cannot be scored by enumeration"
 )
 
 
@@ -68,7 +69,7 @@ def score_rule(rule: Rule, model: ExactModel, draws: int = 16, seed: int = 0) ->
     require_count("draws", draws)
     if not isinstance(model, ExactModel):
         raise ValueError(f"expected an exact model, such as a Language or a MarkovChain, not {type(model).__name__}")
-    if getattr(rule, "keeps_state", False):
+    if extras_of(rule):
         raise ValueError(KEEPS_STATE)
     rule = partial(asked_twice, rule)
     language = model.language()

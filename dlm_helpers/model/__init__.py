@@ -3,7 +3,7 @@
 from .decoders import register_decoder
 from .drafters import train_drafter
 from .effort import EffortWarning
-from .generation import Generation
+from .generation import Generation, UnsolvedWarning
 from .loading import load
 from .model import Model
 from .prompts import UnfamiliarPromptWarning
@@ -15,6 +15,7 @@ __all__ = [
     "Generation",
     "Model",
     "UnfamiliarPromptWarning",
+    "UnsolvedWarning",
     "load",
     "register_decoder",
     "runner_for",

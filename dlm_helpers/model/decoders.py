@@ -9,6 +9,7 @@ from ..decoding.causal import Autoregressive, Drafted, DrafterAlone, NgramDrafti
 from ..decoding.denoising import USUAL_BLOCK, Diffusion
 from ..decoding.editing import Editing, Remasking
 from ..decoding.leaping import TauLeaping
+from ..decoding.refining import Refining
 from ..decoding.window import SlidingWindow
 from ..training.objectives import objectives_where
 from .effort import EffortWarning, effort_decoder, effort_level, require_effort
@@ -23,12 +24,13 @@ DECODERS: dict[str, tuple[Decoder, ...]] = {  # a name means the first of its de
     "tree": (DraftedTree(), DraftTree()),
     "tweedie": (TauLeaping(method="tweedie"),),
     "euler": (TauLeaping(method="euler"),),
-    "diffusion": (Diffusion(), TauLeaping(), DrafterAlone()),
+    "diffusion": (Diffusion(), TauLeaping(), Refining(), DrafterAlone()),
     "autoregressive": (Autoregressive(),),
     "ngram": (NgramDrafting(),),
     "lookup": (PromptLookup(),),
     "remasking": (Remasking(),),
     "editing": (Editing(),),
+    "refining": (Refining(),),
 }
 BUILT_IN_DECODERS = frozenset(DECODERS)
 
@@ -63,7 +65,8 @@ def traits_of(parts: Parts) -> Traits:
         ngrams=parts.ngrams,
         answers=bool(own_task or from_pairs),
         deterministic=deterministic,
-        allows_stale_cache=Ability.ANY_CANVAS in recipe.abilities and not (recipe.in_place or recipe.pretrained),
+        allows_stale_cache=Ability.ANY_CANVAS in recipe.abilities
+        and not (recipe.in_place or recipe.pretrained or recipe.self_conditioning or recipe.network),
         in_order=recipe.reveals_in_order,
     )
 

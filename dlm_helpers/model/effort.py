@@ -4,6 +4,7 @@ from ..decoding.base import Ability, Decoder, Effort
 from ..decoding.denoising import Diffusion
 from ..decoding.editing import Editing
 from ..decoding.leaping import TauLeaping
+from ..decoding.refining import Refining
 from ..tasks.base import EFFORTS, task
 from ..training.recipe import Recipe
 
@@ -24,7 +25,8 @@ def effort_level(recipe: Recipe, effort: str) -> Effort:
     require_effort(effort)
     index = EFFORTS.index(effort)
     own = task(recipe.task).effort_levels if recipe.task else ()
-    return Effort(*own[index], USUAL_LEVELS[index].steps) if own else USUAL_LEVELS[index]
+    given = own[index] if own else ()
+    return Effort(*given, *USUAL_LEVELS[index][len(given) :])
 
 
 def effort_decoder(recipe: Recipe, effort: str, edit: bool = False) -> Decoder:
@@ -35,6 +37,8 @@ def effort_decoder(recipe: Recipe, effort: str, edit: bool = False) -> Decoder:
     level = effort_level(recipe, effort)
     if Ability.SCORES in recipe.abilities:
         return TauLeaping(steps=level.steps)
+    if Ability.REFINES in recipe.abilities and not edit:
+        return Refining(steps=level.steps, restarts=level.restarts)
     in_order = recipe.reveals_in_order
     reviews = level.reviews is not None and not in_order
     if Ability.EDITS in recipe.abilities and (edit or reviews):

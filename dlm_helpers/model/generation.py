@@ -18,6 +18,11 @@ from .constraints import Constraints
 from .request import Request
 
 CUT_SHORT = "the answer was cut short before it had the form that was asked for; raise max_new_tokens"
+UNSOLVED = "the model failed to solve a prompt, and the text is only its best draft; the answer's `unsolved` says why"
+
+
+class UnsolvedWarning(UserWarning):
+    """An answer breaks its task's rules, such as a Sudoku with two 7s in a row."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Generation:
     top_logprobs: Sequence[dict[int, float]] = field(default=(), repr=False, compare=False)  # by id, likeliest first
     prompt_tokens: int = field(default=0, repr=False)
     cached_tokens: int = field(default=0, repr=False, compare=False)  # those of the prompt that were not read again
+    unsolved: str | None = None  # why the answer fails, if its task can tell that from the prompt, as Sudoku can
 
     @cached_property
     def history(self) -> list[Draft]:
@@ -98,6 +104,9 @@ class Frame(NamedTuple):
     passes: int
     seconds: float
     drafter_passes: int = 0  # the passes of a drafter of whole answers
+    changed: frozenset[int] = frozenset()  # the characters of `draft` that this pass has rewritten
+    spacing: Sequence[str] = ()  # drawn before each character, to shape a grid
+    unsolved: str | None = None
 
 
 def draft_text(tokens: list[int], tokenizer: Tokenizer, mask: str = "░", before: Sequence[int] = ()) -> str:
@@ -198,7 +207,28 @@ class Detokenizer:
         latest = row.drafts[-1]
         settled, draft = (self.text(row), "") if row.finish_reason else self.settled_and_draft(row, latest)
         drafter_passes = sum(sketch.seconds < latest.seconds for sketch in row.drafter_passes)
-        return Frame(settled, draft, len(row.tokens), row.passes, latest.seconds, drafter_passes)
+        frame = Frame(settled, draft, len(row.tokens), row.passes, latest.seconds, drafter_passes)
+        changed = frozenset(at - len(settled) for at in self.rewritten(row)) if draft else frozenset()
+        unsolved = self.unsolved(row) if row.finish_reason else None
+        return frame._replace(changed=changed, spacing=self.task.spacing if self.task else (), unsolved=unsolved)
+
+    def rewritten(self, row: Row) -> Iterator[int]:
+        """Yield the positions in the unfinished text of the characters whose tokens the latest pass overwrote."""
+        if row.passes < 2 or row.drafts[-1].unverified:
+            return
+        before, now = ([*row.tokens[: draft.settled], *draft.pending] for draft in row.drafts[-2:])
+        for at, (old, new) in enumerate(zip(before, now, strict=False)):
+            if row.is_end(new):
+                return
+            if old != new and self.tokenizer.mask_id not in (old, new):
+                end = len(self.unfinished_text(row, now[: at + 1]))
+                yield from range(end - len(draft_text([new], self.tokenizer)), end)
+
+    def unsolved(self, row: Row) -> str | None:
+        """Return why a finished answer fails, if its task can tell."""
+        if not self.task or type(self.task).unsolved is Task.unsolved:
+            return None
+        return self.task.unsolved(self.tokenizer.decode(row.prompt), self.text(row))
 
     def drafter_frames(self, row: Row) -> Iterator[Frame]:
         """Yield the answer after each pass that a drafter of whole answers made for the model's latest pass."""
@@ -229,6 +259,7 @@ class Detokenizer:
             prompt_tokens=len(row.prompt) + len(row.suffix),
             cached_tokens=row.reused,
             drafter_passes=row.drafter_passes,
+            unsolved=self.unsolved(row),
         )
         if not self.request.calls_tools:
             return out

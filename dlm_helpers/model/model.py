@@ -28,7 +28,7 @@ from ..training.data import batches_of, total_bits, windows
 from ..transformer import CompiledRunner, GraphRunner
 from .constraints import Constraints
 from .decoders import Decoders
-from .generation import CUT_SHORT, Detokenizer, Frame, Generation
+from .generation import CUT_SHORT, UNSOLVED, Detokenizer, Frame, Generation, UnsolvedWarning
 from .prefixes import PrefixCache
 from .prompts import Prompt, PromptEncoder, as_prompts, is_conversation
 from .request import Request, warn_caller
@@ -207,6 +207,8 @@ class Model:
         results = list(map(job.detokenizer.generation, job.rows))
         if any(out.cut_short for out in results):
             warn_caller(CUT_SHORT, UserWarning)
+        if any(out.unsolved for out in results):
+            warn_caller(UNSOLVED, UnsolvedWarning)
         return results
 
     def _frames(self, job: Job) -> Iterator[Frame]:
@@ -216,7 +218,10 @@ class Model:
             if row.drafter_passes:
                 yield from job.detokenizer.drafter_frames(row)
                 row.began += time.perf_counter() - began
-            yield job.detokenizer.frame(row)
+            began = time.perf_counter()
+            yield (frame := job.detokenizer.frame(row))
+            if frame.changed:
+                row.began += time.perf_counter() - began
 
     def generate(
         self,
@@ -291,7 +296,8 @@ class Model:
     def watch(self, prompt: Prompt = "", max_new_tokens: int | None = None, **options: Any) -> Generation:
         """Answer one prompt as `generate` does, drawing each pass as it happens, in a notebook or a terminal.
 
-        The passes of a drafter of whole answers are too quick to see. They are replayed slowly, with the clock stopped.
+        The passes of a drafter of whole answers, and the first that rewrite a draft, are too quick to see. They are
+        shown slowly, with the clock stopped.
         """
         from ..display.live import show
 
@@ -338,10 +344,13 @@ class Model:
         decoder: str | Decoder | None = None,
     ) -> Any:
         """Correct a draft of the answer, and fill in any ░ in it. Lists of prompts and drafts give a list."""
-        request = Request(temperature=temperature, top_p=top_p, seed=seed, decoder=decoder or "editing")
+        usual = "refining" if "refining" in self.decoders else "editing"
+        request = Request(temperature=temperature, top_p=top_p, seed=seed, decoder=decoder or usual)
         chosen = self._decoders.for_request(request)
         if not chosen.revises:
-            raise ValueError("this decoder cannot start from a draft; use 'editing', 'remasking' or 'diffusion'")
+            raise ValueError(
+                "this decoder cannot start from a draft; use 'editing', 'refining', 'remasking' or 'diffusion'"
+            )
         prompts, many = as_prompts(prompt)
         draft = draft.tolist() if hasattr(draft, "tolist") else draft
         if many and not (isinstance(draft, list | tuple) and len(draft) == len(prompts)):

@@ -18,7 +18,8 @@ from ..drafter.runner import WithDrafter
 from ..tasks.base import Task, task
 from ..text.tokenizer import Tokenizer
 from ..training.checkpoint import NO_PROMPTS
-from ..training.grids import GridDenoiser
+from ..training.grids import GridDenoiser, noise_ids
+from ..training.networks import CustomNetwork
 from ..training.recipe import Recipe
 from ..transformer.backbone import Transformer
 from ..transformer.config import TransformerConfig
@@ -26,6 +27,7 @@ from ..transformer.fast.compiled import CompiledRunner
 from ..transformer.fast.graphs import GraphRunner
 from ..transformer.fast.packed import gains_from_packing, packed_copy
 from ..transformer.session import Runner, Shifted
+from .request import warn_caller
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ class Parts:
 def runner_for(network: Transformer, compile: bool, block_size: int | None = None) -> Runner:
     """Return the runner that suits the network's device."""
     device = network.embedding.device
+    if compile and (isinstance(network, CustomNetwork) or bool(getattr(network, "state_width", 0))):
+        warn_caller("compile=True is for our backbone without self_conditioning, so this model runs eager", UserWarning)
+        compile = False
     if compile and not isinstance(network, Transformer):
         raise ValueError("compile=True is for our own backbone, and this encoder is run by transformers")
     if not compile and isinstance(network, Transformer) and gains_from_packing(network):
@@ -83,11 +88,14 @@ def decoders_view(runner: Runner, parts: Parts) -> Any:
     """Wrap a runner in the protocol that its objective's decoders expect."""
     recipe = parts.recipe
     tokenizer = parts.tokenizer
+    if not recipe.self_conditioning:  # a network of the user's own may take a state that it never learned to use
+        runner.state_width = 0
     if recipe.timed:
         noise = ScoreNoise(recipe.noise, tokenizer.end_id + 1, tokenizer.mask_id)
-        return ScoreModel(runner.denoise, noise, runner.context)
-    if recipe.task and recipe.in_place:
-        return GridDenoiser(runner.denoise, task(recipe.task).cells, tokenizer, runner.context)
+        return ScoreModel(runner.denoise, noise, runner.context, state_width=runner.state_width)
+    if parts.task and recipe.in_place:
+        ids = noise_ids(parts.task, tokenizer)
+        return GridDenoiser(runner.denoise, parts.task.cells, tokenizer, runner.context, runner.state_width, ids)
     view = Shifted(runner) if recipe.shifted else runner
     return WithDrafter(runner, view.open, parts.drafter, tokenizer, parts.network) if parts.drafter else view
 

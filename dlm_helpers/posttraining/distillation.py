@@ -84,8 +84,10 @@ def distill(
     require_positive("certainty", certainty, or_zero=True)
     require_positive("temperature", temperature, or_zero=True)
     recipe = planned_recipe(start, data, settings)
-    if Ability.MASKS not in recipe.abilities:
+    if recipe.abilities == {Ability.NEXT_TOKEN}:
         raise ValueError(f"{start} writes one token a pass, so it has no passes to save")
+    if Ability.MASKS not in recipe.abilities:
+        raise ValueError(f"distill needs a model that fills masks, and {start} has objective={recipe.objective!r}")
     if method == "certainty":
         if teacher is not None or temperature or check is not None:
             raise ValueError("teacher, temperature and check are for method='trajectories'")

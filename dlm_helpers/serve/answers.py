@@ -135,7 +135,8 @@ class Answer:
 
     def ending(self, out: Generation) -> Json:
         logprobs = chat_logprobs(out) if self.chat else completion_logprobs(out)
-        return {"logprobs": logprobs, "finish_reason": "tool_calls" if out.calls else out.finish_reason}
+        unsolved = {"unsolved": out.unsolved} if out.unsolved else {}
+        return {"logprobs": logprobs, "finish_reason": "tool_calls" if out.calls else out.finish_reason, **unsolved}
 
     def last_chunks(self, index: int, out: Generation, text_was_sent: bool) -> Iterator[Json]:
         omitted = ("role", "content") if text_was_sent else ("role",)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..common.settings import NotRegistered
 
 SPLITS = ("train", "validation", "test")
 EFFORTS = ("instant", "low", "medium", "high")
-EffortLevels = tuple[tuple[float, int | None], ...]  # a threshold and a number of reviews for each of EFFORTS
+EffortLevels = tuple[tuple[Any, ...], ...]  # for each of EFFORTS: a threshold, reviews, and perhaps steps and restarts
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Task:
     writes_working = False  # whether `prepare` asks for a longer chain of thought at a higher effort
     temperature = 0.0  # at which the task is scored: above 0 where answers should vary
     cells = 0  # above 0 for a grid, whose prompt and answer have one character for each cell
+    symbols = "!~"  # the lowest and the highest character in a grid's answer
     finite = False  # whether its examples are a data set, and not an endless stream
     default_decoder: str | None = None  # overrides a joint model's default decoder
     in_order = False  # whether diffusion alone should unmask its answers from left to right
@@ -80,6 +81,10 @@ class Task:
     def tidy(self, answer: str) -> str:
         """Return a model's finished answer as the user should get it."""
         return answer
+
+    def unsolved(self, prompt: str, answer: str) -> str | None:
+        """Return why an answer fails, where the prompt alone shows that. It is reported, and never steers decoding."""
+        return None
 
     def examples(self, count: int, split: str = "test", seed: int = 0) -> list[Example]:
         """Return the first `count` examples for this split and seed."""

@@ -107,6 +107,7 @@ class Sudoku(Task):
     box = (3, 3)
     clues = (30, 36)
     cells = 81
+    symbols = "19"
     max_new_tokens = 82
     sample_size = 64
     effort_levels: EffortLevels = ((0.0, 2), (0.7, 2), (0.9, 4), (0.99, 8))  # chosen on validation examples
@@ -148,13 +149,17 @@ class Sudoku(Task):
                 seen.add((unit, digit))
         return None
 
+    def unsolved(self, prompt: str, answer: str) -> str | None:
+        grid = bare_grid(answer)
+        if not re.fullmatch(f"[{'-'.join(self.symbols)}]{{{self.cells}}}", grid):
+            return "the answer is not a full grid"
+        if any(clue not in (".", digit) for clue, digit in zip(self.prepare(prompt), grid, strict=True)):
+            return "the answer changes a clue"
+        return self.clash(grid)
+
     def check(self, example: Example, answer: str) -> bool:
         """Return whether `answer` is a full grid that keeps the clues and breaks no rule."""
-        clues = self.prepare(example.prompt)
-        grid = bare_grid(answer)
-        if not re.fullmatch(f"[1-{self.box[0] * self.box[1]}]{{{self.cells}}}", grid):
-            return False
-        return all(clue in (".", digit) for clue, digit in zip(clues, grid, strict=True)) and self.clash(grid) is None
+        return self.unsolved(example.prompt, answer) is None
 
     def unfamiliar(self, prompt: str) -> str | None:
         grid = self.prepare(prompt)
@@ -170,5 +175,6 @@ class SmallSudoku(Sudoku):
     box = (2, 3)
     clues = (12, 16)
     cells = 36
+    symbols = "16"
     max_new_tokens = 37
     effort_levels = ()

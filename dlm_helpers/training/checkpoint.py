@@ -24,16 +24,17 @@ from ..text.tokenizer import Tokenizer
 from ..transformer.adapters import adapter_shapes, merge
 from ..transformer.backbone import Transformer
 from ..transformer.config import TransformerConfig
+from .networks import CustomConfig, CustomNetwork
 from .recipe import Recipe
 
 Stored = TypeVar("Stored")
-NetworkConfig = TransformerConfig | EncoderConfig
+NetworkConfig = TransformerConfig | EncoderConfig | CustomConfig
 
 FORMAT = 1
 # Keys that were added within this format. Their defaults are what a checkpoint without them was trained with.
 OPTIONAL_KEYS = {"untied", "qkv_bias", "shifted", "rope_stretch", "pretrained", "positions", "accumulate"}
 OPTIONAL_KEYS |= {"lora", "start", "ar_steps", "config", "qk_norm", "head_dim", "keep", "sequential", "in_order"}
-OPTIONAL_KEYS |= {"pointer", "tool_source"}
+OPTIONAL_KEYS |= {"pointer", "tool_source", "self_conditioning", "rollout", "mask_share", "network"}
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"
@@ -43,7 +44,9 @@ NO_PROMPTS = torch.empty(0, dtype=torch.long)
 PROMPTS = "prompts"  # the name of one of a run's private tensors; the others are its n-grams
 
 
-def empty_network(config: NetworkConfig) -> Transformer | Encoder:
+def empty_network(config: NetworkConfig) -> Transformer | Encoder | CustomNetwork:
+    if isinstance(config, CustomConfig):
+        return CustomNetwork(config)
     return Encoder(config) if isinstance(config, EncoderConfig) else Transformer(config, seed=None)
 
 
@@ -68,7 +71,7 @@ class Checkpoint:
             digest.update(self.weights[name].to("cpu", torch.float16).contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
-    def network(self) -> Transformer | Encoder:
+    def network(self) -> Transformer | Encoder | CustomNetwork:
         """Build the frozen network, with any adapters merged into their base."""
         if self.base:
             published = self.base.load(torch.device("cpu"))
@@ -78,7 +81,7 @@ class Checkpoint:
             return merge(published.network, self.weights, self.tokenizer.mask_id)
         network = empty_network(self.config)
         network.load_state_dict(self.weights)
-        return network.requires_grad_(False)
+        return network.requires_grad_(False).eval()
 
 
 def total_positions(training: dict[str, Any]) -> int:
@@ -112,7 +115,10 @@ def private_tensors(folder: Path) -> dict[str, Tensor]:
 
 def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     """Replace each file atomically, the configuration last. A run's shapes never change, so any mix of saves loads."""
-    weights = {name: tensor.to("cpu", torch.float16, copy=True) for name, tensor in checkpoint.weights.items()}
+    weights = {
+        name: tensor.to("cpu", torch.float16 if tensor.is_floating_point() else None, copy=True)
+        for name, tensor in checkpoint.weights.items()
+    }
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise FloatingPointError(f"the weights are not finite in fp16, so {folder} was left as it was")
     recipe = asdict(checkpoint.recipe.as_stored())
@@ -162,7 +168,9 @@ def read_config(path: Path) -> StoredConfig:
         if config["format"] == FORMAT:
             network = config["network"]
             recipe = config["recipe"]
-            kind: Any = EncoderConfig if "settings" in network else TransformerConfig
+            kind: Any = (
+                EncoderConfig if "settings" in network else CustomConfig if "kind" in network else TransformerConfig
+            )
             ids = from_fields(SpecialIds, config["special_ids"]) if recipe.get("pretrained") else None
             template = from_fields(ChatTemplate, config["chat_template"]) if "chat_template" in config else None
             base = from_fields(Base, config["base"]) if recipe.get("lora") else None

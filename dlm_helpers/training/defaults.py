@@ -18,6 +18,7 @@ from ..records.splits import SplitData
 from ..tasks.base import Task, register_task, task
 from ..transformer.config import TransformerConfig
 from .checkpoint import CONFIG, load_checkpoint, read_config
+from .networks import CustomConfig, CustomNetwork, register_network
 from .objectives import find_objective
 from .recipe import BUDGETS, LARGEST, MOST_TOKENS_IN_A_BATCH, OBJECTIVE_SETTINGS, SMALLEST, Recipe
 from .recipes import RECIPES
@@ -26,7 +27,8 @@ from .state import stored_identity
 DEFAULT_MINUTES = 5
 PRETRAINED_DEFAULTS = {"objective": "mdlm", "learning_rate": 1e-4, "weight_decay": 0.01}
 LORA_DEFAULTS = {"objective": "joint", "learning_rate": 0.01, "weight_decay": 0.0, "diffusion_weight": 1.0}
-FIXED = ("size", "config", "vocab_size", "learned_positions", "pretrained", "lora")  # by a starting model
+# The settings that a starting model fixes, and those for which it gives the default.
+FIXED = ("size", "config", "vocab_size", "learned_positions", "pretrained", "lora", "self_conditioning", "network")
 INHERITED = ("context", "batch_size", "learning_rate", "weight_decay", "block_size", "blocks", "diffusion_weight")
 TOKENS_IN_A_BATCH = 800  # about 2 GB of activations at 135M parameters
 LONGEST_CONTEXT = 2048
@@ -35,6 +37,17 @@ LONGEST_CONTEXT = 2048
 def is_recipe(data: Any) -> bool:
     """Return whether `data` is a recipe, or exactly a recipe's name. `./name`, or any `Path`, means a file."""
     return isinstance(data, Recipe) or (isinstance(data, str) and data in RECIPES)
+
+
+def refinement_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the defaults that follow from `rollout`, `self_conditioning` or `network`, which joint cannot take."""
+    found: dict[str, Any] = {}
+    if name := settings.get("network"):
+        sample = CustomNetwork(CustomConfig(kind=name, vocab_size=Recipe.vocab_size, context=1, outputs=1))
+        found["self_conditioning"] = bool(sample.state_width)
+    if settings.get("rollout"):
+        return found | {"objective": "uniform", "keep": "last"}
+    return found | {"objective": "mdlm"} if name or settings.get("self_conditioning") else found
 
 
 def defaults_for(data: Any, settings: dict[str, Any]) -> dict[str, Any]:
@@ -54,6 +67,10 @@ def defaults_for(data: Any, settings: dict[str, Any]) -> dict[str, Any]:
         found["context"] = config.context
         found["learned_positions"] = config.learned_positions
         found["vocab_size"] = int(np.clip(config.vocab_size, SMALLEST["vocab_size"], LARGEST["vocab_size"]))
+    if settings.keys() & {"size", "config"}:  # they ask for our backbone
+        found["network"] = None
+    if not is_recipe(data) and settings.keys() & {"self_conditioning", "network", "rollout"}:
+        found |= refinement_defaults(settings)
     if settings.keys() & set(BUDGETS):
         found |= dict.fromkeys(BUDGETS)
     return found
@@ -83,6 +100,7 @@ def recipe_from_start(data: Any, settings: dict[str, Any]) -> Recipe:
         inherited |= {
             name: getattr(before, name) for name in OBJECTIVE_SETTINGS if name not in ("schedule", "ar_steps")
         }
+        inherited["rollout"] = 0 if "loss" in settings else before.rollout
     if data is None and "file" not in settings:
         inherited["task"] = before.task
     recipe = recipe_for(data, settings if is_recipe(data) else inherited | settings)
@@ -151,6 +169,9 @@ def complete_recipe(
     if isinstance(given.get("task"), Task):
         register_task(given["task"])
         given["task"] = given["task"].name
+    if not isinstance(given.get("network"), str | None):
+        register_network(given["network"])
+        given["network"] = given["network"].__name__
     if named := sorted(given.keys() & {each.name for each in fields(Data)} - {"config"}):
         raise ValueError(f"{named[0]}= describes your data, so give it to that: dlm.Data(source, {named[0]}=...)")
     if not (data is None or is_recipe(data)):

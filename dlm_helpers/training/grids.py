@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..diffusion.batch import Batch
+from ..tasks.base import Task
 from ..text.tokenizer import Tokenizer
 
 BLANK = "."
@@ -25,21 +26,34 @@ def fold(texts: Tensor, cells: int, tokenizer: Tokenizer) -> tuple[Tensor, Tenso
     return F.pad(F.pad(grid, (1, 0), value=tokenizer.start_id), (0, 1), value=tokenizer.end_id), F.pad(clue, (1, 1))
 
 
-def grid_batch(batch: Batch, cells: int, tokenizer: Tokenizer) -> Batch:
+def noise_ids(task: Task, tokenizer: Tokenizer) -> range:
+    """Return the ids that uniform noise puts in a cell. Any other byte might be taken for a clue."""
+    (lowest,), (highest,) = map(tokenizer.encode, task.symbols)
+    return range(lowest, highest + 1)
+
+
+def grid_batch(batch: Batch, task: Task, tokenizer: Tokenizer) -> Batch:
     """Fold a batch of prompts and answers into grids, in which the clues are not scored."""
-    x0, clue = fold(batch.x0, cells, tokenizer)
-    return Batch(x0, ~clue & (x0 != tokenizer.start_id), batch.mask_id, batch.end_id)
+    x0, clue = fold(batch.x0, task.cells, tokenizer)
+    return Batch(x0, ~clue & (x0 != tokenizer.start_id), batch.mask_id, batch.end_id, noise_ids(task, tokenizer))
 
 
 @dataclass(frozen=True)
 class GridDenoiser:
     """Adapts a network that reads a grid to decoders that see a prompt and an answer."""
 
-    denoise_cells: Callable[[Tensor], Tensor]
+    denoise_cells: Callable[..., Tensor]
     cells: int
     tokenizer: Tokenizer
     context: int
+    state_width: int
+    noise_ids: range
 
-    def denoise(self, xt: Tensor) -> Tensor:
-        logits = self.denoise_cells(fold(xt, self.cells, self.tokenizer)[0])
+    def as_clues(self, tokens: Tensor) -> Tensor:
+        """Return these digits as `fold` spells a clue, so that the network takes them for granted."""
+        return (tokens + 128) % 256
+
+    def denoise(self, xt: Tensor, **state: Tensor) -> Tensor:
+        state = {name: each[:, self.cells + 1 :] for name, each in state.items()}  # a view, so it is written through
+        logits = self.denoise_cells(fold(xt, self.cells, self.tokenizer)[0], **state)
         return F.pad(logits, (0, 0, self.cells + 1, 0))

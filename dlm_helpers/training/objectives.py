@@ -15,10 +15,12 @@ from ..diffusion.batch import Batch, Network
 from ..diffusion.blocks import block_bound, block_loss
 from ..diffusion.joint import joint_bound, joint_loss
 from ..diffusion.objectives import TokenLoss, ar_loss, ar_nll, editing_loss, mdlm_bound, mdlm_loss, token_losses
+from ..diffusion.refinement import uniform_bound, uniform_loss
 from ..diffusion.schedules import Schedule
 from ..diffusion.sedd import sedd_bound, sedd_loss
 
-SETTINGS = ("schedule", "noise", "block_size", "blocks", "diffusion_weight", "wrong_tokens", "shifted", "in_order")
+SETTINGS: tuple[str, ...] = ("schedule", "noise", "block_size", "blocks", "diffusion_weight", "wrong_tokens")
+SETTINGS += ("shifted", "in_order", "mask_share")
 
 
 def settings_of(function: Callable[..., Any]) -> list[str]:
@@ -52,7 +54,13 @@ class Objective:
 
     def takes(self, setting: str) -> bool:
         """Return whether a recipe's `setting` has an effect under this objective."""
-        return self.has_both_modes if setting == "ar_steps" else setting in settings_of(self.loss)
+        by_kind = {
+            "ar_steps": self.has_both_modes,
+            "self_conditioning": self.attention == "full",
+            "network": self.attention == "full" and Ability.SCORES not in self.abilities,
+            "rollout": Ability.REFINES in self.abilities,
+        }
+        return by_kind[setting] if setting in by_kind else setting in settings_of(self.loss)
 
 
 def exact_nats(network: Network, batch: Batch, generator: torch.Generator, draws: int) -> Tensor:
@@ -80,6 +88,9 @@ OBJECTIVES = {
     ),
     "mdlm": Objective(loss=masked_loss, bound=mdlm_bound),
     "sedd": Objective(loss=sedd_loss, bound=sedd_bound, abilities=(Ability.SCORES, Ability.MASKS), decoder="tweedie"),
+    "uniform": Objective(
+        loss=uniform_loss, bound=uniform_bound, abilities=(Ability.REFINES, Ability.ANY_CANVAS), decoder="refining"
+    ),
     "block": Objective(loss=block_loss, bound=block_bound, attention="block", abilities=(Ability.MASKS,)),
     "joint": Objective(
         loss=joint_loss,

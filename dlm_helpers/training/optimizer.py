@@ -27,7 +27,8 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            weights = group["params"]
+            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+                continue
             momentum = group["momentum"]
             for weight in weights:
                 if "average" not in self.state[weight]:
@@ -61,7 +62,8 @@ class Optimizer:
             {"params": [weight for weight in others if weight.ndim > 1], "weight_decay": weight_decay},
             {"params": [weight for weight in others if weight.ndim == 1], "weight_decay": 0.0},
         ]
-        fused = others[0].is_cuda or (others[0].is_cpu and not matrices)
+        first = next(network.parameters())
+        fused = first.is_cuda or (first.is_cpu and not matrices)
         self.parts: dict[str, torch.optim.Optimizer] = {
             **({"muon": Muon(matrices, learning_rate, weight_decay, dtype)} if matrices else {}),
             "adamw": torch.optim.AdamW(rest, betas=(0.9, 0.98), fused=fused or None),

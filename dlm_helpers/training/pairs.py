@@ -96,7 +96,7 @@ class TaskData:
 
     def _batch(self, rows: Rows, share_of_budget: float) -> Batch:
         batch = answer_batch(rows, self.recipe, self.tokenizer, int(share_of_budget * self.task.max_new_tokens))
-        return grid_batch(batch, self.task.cells, self.tokenizer) if self.recipe.in_place else batch
+        return grid_batch(batch, self.task, self.tokenizer) if self.recipe.in_place else batch
 
     def _openings(self, number: int) -> Batch:
         """Return a batch for one of `opening_steps`: twice the rows, with their answers cut short."""

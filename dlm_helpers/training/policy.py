@@ -158,7 +158,9 @@ class Policy:
 
     def __init__(self, network: Any, recipe: Recipe, tokenizer: Tokenizer, budget: int, progress: Progress) -> None:
         """Allow answers of up to `budget` tokens. The compute that decoding takes is added to `progress`."""
-        if recipe.timed or recipe.in_place or recipe.method.attention == "block":
+        if recipe.self_conditioning or recipe.network:  # a replayed pass would lack the state that the answer had
+            raise ValueError("learning from a model's own answers cannot be combined with self_conditioning or network")
+        if recipe.timed or recipe.in_place or recipe.method.attention == "block" or recipe.method.takes("rollout"):
             raise ValueError("only an 'ar', 'joint' or 'mdlm' model can learn from its own answers, and not on a grid")
         self.network = network
         self.recipe = recipe

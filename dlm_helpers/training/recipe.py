@@ -20,6 +20,7 @@ from ..diffusion.sedd import NOISES
 from ..tasks.base import task
 from ..text.tokenizer import SMALLEST_VOCABULARY
 from ..transformer.config import TransformerConfig
+from .networks import find_network
 from .objectives import Objective, find_objective, objectives_where, settings_of
 
 OPENING_TOKENS = 56
@@ -45,6 +46,7 @@ SMALLEST = {
     "block_size": 1,
     "blocks": 1,
     "lora": 1,
+    "rollout": 0,
 }
 LARGEST = {
     "context": 8192,
@@ -55,8 +57,11 @@ LARGEST = {
     "blocks": 512,
 }
 MOST_TOKENS_IN_A_BATCH = 2**19
+NO_ROLLOUT = "rollout needs prompts with one right answer. In open text, a draft may rightly differ from the data"
 BUDGETS = ("steps", "minutes", "positions")
-OBJECTIVE_SETTINGS = ("schedule", "noise", "wrong_tokens", "ar_steps", "shifted", "in_order")  # refused where ignored
+# Each is refused under an objective that would ignore it.
+OBJECTIVE_SETTINGS: tuple[str, ...] = ("schedule", "noise", "wrong_tokens", "ar_steps", "shifted", "in_order")
+OBJECTIVE_SETTINGS += ("self_conditioning", "rollout", "mask_share", "network")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +87,11 @@ class Recipe:
         loss: A function of (network, batch, generator). `objective` still decides decoding and scoring.
         pretrained, lora: A published model to start from, and the rank of its adapters.
         keep: Stores the weights with the "best" held-out loss, or the "last".
+        self_conditioning: For mdlm, sedd and uniform: each pass also reads the state of the pass before.
+        rollout: For uniform, on prompts that have one right answer: trains on the decoder's own drafts, and keeps each
+            example for up to this many passes. `keep` then defaults to "last", since one pass says little of them.
+        mask_share: For uniform, the share of sequences whose noise has masks, so that the model can also fill masks.
+        network: For mdlm and uniform, a class of your own in place of the backbone; see `register_network`.
     """
 
     file: str | None = None  # with neither a file nor a task, the standard library's source
@@ -116,6 +126,10 @@ class Recipe:
     start: str | None = None  # a model of ours to start from: its name or folder
     config: TransformerConfig | None = None  # a shape of your own, in place of `size`
     keep: str = "best"  # the weights that are stored: those with the lowest held-out loss, or the "last"
+    self_conditioning: bool = False
+    rollout: int = 0
+    mask_share: float = 0.0
+    network: str | None = None
 
     @property
     def method(self) -> Objective:
@@ -130,6 +144,8 @@ class Recipe:
             abilities.discard(Ability.MASKS)
         if self.wrong_tokens:
             abilities.add(Ability.EDITS)
+        if self.mask_share:
+            abilities |= {Ability.MASKS, Ability.EDITS}
         return frozenset(abilities)
 
     @property
@@ -177,7 +193,9 @@ class Recipe:
         if isinstance(self.config, dict):  # as JSON has it
             object.__setattr__(self, "config", TransformerConfig(**self.config))
         require_flags(learned_positions=self.learned_positions, shifted=self.shifted, in_order=self.in_order)
+        require_flags(self_conditioning=self.self_conditioning)
         self._check_choices()
+        self._check_refinement()
         self._check_numbers()
 
     def _check_choices(self) -> None:
@@ -220,14 +238,38 @@ class Recipe:
         if self.opening_steps and not (self.task and self.causal and self.loss is None):
             raise ValueError("opening_steps applies only to a task, with the usual loss of objective='ar' or 'joint'")
 
+    def _check_refinement(self) -> None:
+        if self.rollout and self.loss:
+            raise ValueError("rollout has a loss of its own, so it cannot be combined with loss")
+        if self.rollout and self.file is None and self.task is None:
+            raise ValueError(NO_ROLLOUT)
+        if self.config and self.config.self_conditioning and not self.self_conditioning:
+            raise ValueError("a config with self_conditioning=True needs that setting of the recipe too")
+        if self.network is None:
+            return
+        find_network(self.network)
+        for name in ("size", "config", "learned_positions"):
+            if getattr(self, name) != getattr(Recipe, name):
+                raise ValueError(f"{name} describes our backbone, so it cannot be combined with network")
+
     def _check_pretrained(self) -> None:
         if not isinstance(self.pretrained, str) or not self.pretrained:
             raise ValueError(f"pretrained must be a hub name or a folder, not {self.pretrained!r}")
+        if Ability.REFINES in self.abilities:
+            raise ValueError(f"objective={self.objective!r} cannot be combined with pretrained; use 'mdlm'")
         if self.timed:
             raise ValueError(
                 f"objective={self.objective!r} needs a time input, which pretrained weights lack; use 'mdlm'"
             )
-        for name in ("size", "config", "vocab_size", "learned_positions", "wrong_tokens"):
+        for name in (
+            "size",
+            "config",
+            "vocab_size",
+            "learned_positions",
+            "wrong_tokens",
+            "self_conditioning",
+            "network",
+        ):
             if getattr(self, name) != getattr(Recipe, name):
                 raise ValueError(f"{name} cannot be combined with pretrained")
 
@@ -244,6 +286,7 @@ class Recipe:
         require_positive("weight_decay", self.weight_decay, or_zero=True)
         require_positive("diffusion_weight", self.diffusion_weight, or_zero=True)
         require_share("wrong_tokens", self.wrong_tokens)
+        require_share("mask_share", self.mask_share)
         if self.batch_size * self.context > MOST_TOKENS_IN_A_BATCH:
             raise ValueError(
                 f"batch_size times context can be at most {MOST_TOKENS_IN_A_BATCH:,}; for larger steps, use accumulate"

@@ -45,8 +45,23 @@ _STORY = replace(
     _JOINT_TASK, task="story", context=352, steps=4400, batch_size=16, block_size=24, blocks=3, wrong_tokens=0.1
 )
 _SUDOKU = Recipe(
+    task="sudoku_hard",
+    objective="uniform",
+    network="SudokuNetwork",
+    self_conditioning=True,
+    rollout=64,
+    mask_share=0.25,
+    vocab_size=260,
+    context=168,
+    steps=8000,
+    batch_size=16,
+    learning_rate=0.007,
+    weight_decay=0.05,
+    keep="last",
+)
+_SUDOKU_AR = Recipe(
     task="sudoku",
-    objective="mdlm",
+    objective="ar",
     size="micro",
     vocab_size=260,
     context=168,
@@ -55,7 +70,6 @@ _SUDOKU = Recipe(
     batch_size=128,
     learning_rate=0.02,
     weight_decay=0.05,
-    wrong_tokens=0.3,
 )
 _CALLS = Recipe(
     task="calls",
@@ -87,7 +101,7 @@ RECIPES = {
     "arithmetic-stage2": _ARITHMETIC_STAGE2,
     "arithmetic-stage2-ar": replace(_ARITHMETIC_STAGE2, start="runs/arithmetic-ar", batch_size=37, **_PLAIN_AR),
     "sudoku": _SUDOKU,
-    "sudoku-ar": replace(_SUDOKU, objective="ar", wrong_tokens=0.0),
+    "sudoku-ar": _SUDOKU_AR,
     "story": _STORY,
     "story-ar": replace(_STORY, objective="ar", wrong_tokens=0.0, batch_size=27),
     "python": _PYTHON,

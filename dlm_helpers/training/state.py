@@ -79,10 +79,13 @@ class RunState:
     progress: Progress = field(default_factory=Progress)
     best: dict[str, Tensor] = field(default_factory=dict)  # the weights at the lowest point of the held-out curve
     private: dict[str, Tensor] = field(default_factory=dict)  # what reveals the data, so no shared file has it
+    pools: dict[str, dict[str, Tensor]] = field(
+        default_factory=dict
+    )  # the rollouts under way, for each batch of a step
 
     def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         groups = {"network": self.network.state_dict(), "optimizer": self.optimizer.state_dict(), "best": self.best}
-        groups["private"] = self.private
+        groups |= {"private": self.private} | {f"pool {part}": pool for part, pool in self.pools.items()}
         tensors = {f"{group}/{name}": tensor.cpu() for group, named in groups.items() for name, tensor in named.items()}
         return tensors, {"format": FORMAT, "identity": self.identity, "progress": asdict(self.progress)}
 
@@ -105,11 +108,12 @@ class RunState:
         groups: dict[str, dict[str, Tensor]] = {"network": {}, "optimizer": {}, "best": {}, "private": {}}
         for label, tensor in tensors.items():
             group, name = label.split("/")
-            groups[group][name] = tensor
+            groups.setdefault(group, {})[name] = tensor
         self.network.load_state_dict(groups["network"])
         self.optimizer.load_state_dict(groups["optimizer"])
         self.progress = Progress(**header["progress"])
         self.best = groups["best"]
+        self.pools = {name.removeprefix("pool "): pool for name, pool in groups.items() if name.startswith("pool ")}
 
 
 class RunKind(NamedTuple):

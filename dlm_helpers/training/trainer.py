@@ -18,6 +18,7 @@ from ..common.shipped import find_checkpoint
 from ..decoding.ngrams import count_ngrams
 from ..diffusion.batch import Loss
 from ..diffusion.objectives import ar_loss
+from ..diffusion.refinement import self_conditioned
 from ..pretrained.encoder import Encoder
 from ..pretrained.published import Base, Published, load_published, whole_fingerprint, with_mask
 from ..records.source import Data
@@ -37,10 +38,12 @@ from .checkpoint import (
 )
 from .data import in_pieces, is_mostly_padding, seeded_generator, total_bits
 from .loop import Ranks, Trainer
+from .networks import CustomConfig, CustomNetwork
 from .optimizer import Optimizer
 from .pairs import PairData, TaskData
 from .policy import Policy
-from .recipe import OPENING_TOKENS, SIZES, Recipe
+from .recipe import NO_ROLLOUT, OPENING_TOKENS, SIZES, Recipe
+from .rollouts import rollout_loss
 from .sources import training_data
 from .state import MODEL_RUN, Budget, RunState
 
@@ -60,8 +63,14 @@ class StartingWeights:
     whole_fingerprint: str | None = None  # where `fingerprint` covers only some of the weights
 
 
-def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer:
+def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer | CustomNetwork:
     """Build an untrained network. The tokenizer and the objective override parts of any given shape."""
+    if recipe.network:
+        sizes = {"vocab_size": tokenizer.vocab_size, "context": recipe.context, "outputs": tokenizer.spelled_ids}
+        network = CustomNetwork(CustomConfig(kind=recipe.network, **sizes), recipe.seed)
+        if recipe.self_conditioning and not network.state_width:
+            raise ValueError(f"self_conditioning needs a network with a state_width, and {recipe.network} has none")
+        return network
     config = replace(
         recipe.config or TransformerConfig(vocab_size=recipe.vocab_size, **SIZES[recipe.size]),  # type: ignore[arg-type]
         vocab_size=tokenizer.vocab_size,
@@ -69,6 +78,7 @@ def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer:
         input_only=tokenizer.input_only,
         timed=recipe.timed,
         learned_positions=recipe.learned_positions,
+        self_conditioning=recipe.self_conditioning,
     )
     return Transformer(config, recipe.seed)
 
@@ -170,6 +180,8 @@ class ModelTrainer(Trainer):
         self.asks_for = HOOKS & inspect.signature(self.loss).parameters.keys()
         if self.asks_for and (recipe.opening_steps or not isinstance(self.data, PairData | TaskData)):
             raise ValueError(f"a loss that takes {min(self.asks_for)} needs prompts with their whole answers, not text")
+        if recipe.rollout and not isinstance(self.data, PairData | TaskData):
+            raise ValueError(NO_ROLLOUT)
         self.base = start.base if start else None
         self.earlier_positions = start.positions if start else 0
         self.large = bool(recipe.pretrained and not recipe.lora)  # every weight of a published model is trained
@@ -228,6 +240,16 @@ class ModelTrainer(Trainer):
         loss_function = self.loss_at(self.state.progress.steps)
         batch = self.data.batch(number).to(self.device)
         noise = seeded_generator("noise", recipe.seed, number)
+        network = self.state.network
+        if recipe.rollout:
+            pool = self.state.pools.setdefault(str(number % self.accumulate), {})
+            with self.autocast():
+                loss = rollout_loss(
+                    network, batch, noise, pool, recipe.rollout, recipe.mask_share, recipe.self_conditioning
+                )
+            yield loss
+            return
+        network = self_conditioned(network, noise) if recipe.self_conditioning else network
         pieces = [batch]
         if recipe.lora or (isinstance(self.data, PairData) and (recipe.pretrained or is_mostly_padding(batch))):
             pieces = in_pieces(batch, recipe.blocks * recipe.block_size)
@@ -236,7 +258,7 @@ class ModelTrainer(Trainer):
             hooks = self.hooks(number, slice(first, first + len(piece.x0))) if loss_function is self.loss else {}
             first += len(piece.x0)
             with self.autocast():
-                loss = loss_function(self.state.network, piece, noise, **hooks)
+                loss = loss_function(network, piece, noise, **hooks)
             if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
                 raise ValueError(
                     "a loss must return a tensor that holds one number, computed from the network's logits"

@@ -5,6 +5,7 @@ V predicted ids.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -101,6 +102,8 @@ class Transformer(nn.Module):
         )
         outputs = config.vocab_size - config.input_only
         self.output = nn.Parameter(torch.zeros(outputs, config.width)) if config.untied else None
+        self.state_width = config.width if config.self_conditioning else 0
+        self.state_gain = nn.Parameter(torch.zeros(config.width)) if config.self_conditioning else None
         if seed is not None:
             generator = torch.Generator().manual_seed(seed)
             for weight in self.parameters():
@@ -114,19 +117,23 @@ class Transformer(nn.Module):
         positions: Tensor | None = None,
         select: Tensor | None = None,
         t: Tensor | None = None,
-    ) -> Tensor:
+        state: Tensor | None = None,
+    ) -> Any:
         """Return logits (B, L, V) for tokens (B, L), or (N, V) at the N positions where `select` (B, L) is True.
 
         A timed network also needs each row's noise level `t` (B,), the chance that a token has been corrupted.
+        Given a `state` (B, L, state_width), it returns the logits and the next state. No state is the same as zeros.
         """
         if isinstance(attention, str) and attention not in ("causal", "full"):
             raise ValueError(f"attention must be 'causal', 'full' or a tensor, not {attention!r}")
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        hidden = self.hidden(tokens, encode_positions(positions, self.config), attention, t=t)
+        hidden = self.hidden(tokens, encode_positions(positions, self.config), attention, t=t, state=state)
+        new_state = hidden[..., : self.state_width] if state is not None else None
         if self.config.shifted:
             hidden = torch.cat([hidden[:, :1], hidden[:, :-1]], 1)
-        return linear(hidden if select is None else hidden[select], self.output_weight)
+        logits = linear(hidden if select is None else hidden[select], self.output_weight)
+        return logits if state is None else (logits, new_state)
 
     def hidden(
         self,
@@ -137,6 +144,7 @@ class Transformer(nn.Module):
         t: Tensor | None = None,
         wanted: Wanted = None,
         outputs: dict[int, Tensor] | None = None,
+        state: Tensor | None = None,
     ) -> Tensor:
         """Return the final states (B, L, D), or only those `wanted`. With `wanted`, give causal attention as a mask.
 
@@ -145,6 +153,8 @@ class Transformer(nn.Module):
         x = F.embedding(tokens, self.embedding)
         if isinstance(turn, Tensor) and self.position_embedding is not None:
             x = x + F.embedding(turn, self.position_embedding)
+        if state is not None and self.state_gain is not None:
+            x = x + self.state_gain * state.to(x)
         if self.time_embedding is not None:
             if t is None:
                 raise ValueError("this network is timed, so it needs the noise level t")

@@ -28,12 +28,13 @@ class TransformerConfig:
     head_dim: int | None = None  # a head's width, where that is not width / heads
     shifted: bool = False  # a denoiser that was made from a causal model predicts position i at i - 1
     rope_stretch: tuple[float, ...] = ()  # Llama 3's: the factor, its low and high frequency, and the original context
+    self_conditioning: bool = False  # whether a pass also reads the final hidden states of the pass before
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rope_stretch", tuple(self.rope_stretch))  # JSON gives a list
         for name, value in vars(self).items():
             object.__setattr__(self, name, value.item() if hasattr(value, "item") else value)  # NumPy's numbers
-        for name in ("timed", "learned_positions", "untied", "qkv_bias", "qk_norm", "shifted"):
+        for name in ("timed", "learned_positions", "untied", "qkv_bias", "qk_norm", "shifted", "self_conditioning"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}")
         for name in "vocab_size width layers heads kv_heads mlp_width context rope_theta norm_eps".split():

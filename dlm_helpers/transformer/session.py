@@ -166,6 +166,7 @@ class Runner:
         self.block_size = block_size or network.block_size
         self.full_attention = network.full_attention and not block_size
         self.for_one_token = for_one_token or network
+        self.state_width = getattr(network, "state_width", 0)
         self.whole_pass = WholePass(network, self.block_size)
 
     def slots(self, length: int) -> int:
@@ -180,12 +181,21 @@ class Runner:
         step = StaticStep(self.network, length + 1)
         return BatchSession(step, step.new_buffers(rows), self.block_size or 1)
 
-    def denoise(self, xt: Tensor, t: Tensor | None = None) -> Tensor:
-        """Return logits (B, L, V) for xt (B, L), with no cache. Negative ids are padding; t (B,) is the noise level."""
-        if self.block_size is None and bool((xt >= 0).all()):
-            xt, *time = self.on_device(xt, t)
-            return self.network.forward(xt, "full", t=time[0] if time else None)
-        return self.whole_pass.forward(*self.on_device(xt, t))
+    def denoise(self, xt: Tensor, t: Tensor | None = None, **state: Tensor) -> Tensor:
+        """Return logits (B, L, V) for xt (B, L), with no cache. Negative ids are padding; t (B,) is the noise level.
+
+        A network that keeps state reads it from `state=` (B, L, state_width), and overwrites it with the next.
+        """
+        whole = self.block_size is None and bool((xt >= 0).all())
+        xt, *time = self.on_device(xt, t)
+        run = partial(self.network.forward, attention="full") if whole else self.whole_pass.forward
+        logits: Tensor
+        if state:
+            logits, new = run(xt, t=time[0] if time else None, state=state["state"].to(self.network.embedding))
+            state["state"].copy_(new)
+        else:
+            logits = run(xt, t=time[0] if time else None)
+        return logits
 
     def on_device(self, xt: Tensor, t: Tensor | None) -> list[Tensor]:
         device = self.network.embedding.device

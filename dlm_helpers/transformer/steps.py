@@ -124,9 +124,9 @@ class WholePass(nn.Module):
         self.network = network
         self.block_size = block_size
 
-    def forward(self, xt: Tensor, t: Tensor | None = None) -> Tensor:
+    def forward(self, xt: Tensor, t: Tensor | None = None, **state: Tensor) -> Any:
         positions = torch.arange(xt.shape[1], device=xt.device)
         visible = (xt >= 0)[:, None, None, :]
         if self.block_size:
             visible = visible & (positions <= block_ends(positions[:, None], self.block_size))
-        return self.network.forward(xt.clamp_min(0), visible, t=t)
+        return self.network.forward(xt.clamp_min(0), visible, t=t, **state)

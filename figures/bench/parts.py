@@ -5,7 +5,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import costs, drafting, int8, jobs, objectives, races, resources, schemas, serving
+from . import (
+    costs,
+    drafting,
+    hard_sudoku,
+    int8,
+    jobs,
+    objectives,
+    races,
+    refinement,
+    resources,
+    scarce,
+    schemas,
+    serving,
+)
 
 
 class Part(NamedTuple):
@@ -22,7 +35,10 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    **{name: Part(partial(races.bench_race, name), partial(races.describe_race, name)) for name in races.RACES},
+    **{
+        name: Part(partial(races.bench_race, name), partial(races.describe_race, name), usual=name in races.RACES)
+        for name in (*races.RACES, "sudoku")
+    },
     "costs": Part(costs.bench_costs, costs.describe_costs),
     "scaling": Part(costs.bench_scaling, costs.describe_scaling),
     "overhead": Part(costs.bench_overhead, costs.describe_overhead),
@@ -39,6 +55,9 @@ PARTS = {
     "editing": Part(drafting.bench_editing, drafting.describe_editing, usual=False),
     "corpus": Part(resources.bench_corpus, resources.describe_corpus, usual=False),
     "limits": Part(resources.bench_limits, resources.describe_limits, usual=False),
+    "hard_sudoku": Part(hard_sudoku.bench_hard_sudoku, hard_sudoku.describe_hard_sudoku, usual=False),
+    "refinement": Part(refinement.bench_refinement, refinement.describe_refinement, usual=False),
+    "scarce": Part(scarce.bench_scarce, scarce.describe_scarce, usual=False),
     "objectives": Part(objectives.bench_objectives, objectives.describe_objectives, usual=False),
     "training": Part(objectives.bench_training, objectives.describe_training, usual=False),
 }

@@ -32,8 +32,10 @@ from .contest import Answers, describe_peers, outside_peers, race_rows
 from .peers import TRANSFORMERS
 from .tables import paragraphs, sentences, table
 
-RACES = tuple(
-    name for name, recipe in RECIPES.items() if f"{name}-ar" in RECIPES and not (recipe.pretrained or recipe.start)
+RACES = tuple(  # the models that have a true twin, with the same network and data
+    name
+    for name, recipe in RECIPES.items()
+    if f"{name}-ar" in RECIPES and not (recipe.pretrained or recipe.start or recipe.network)
 )
 # The tasks whose prompt determines the answer, apart from grids.
 SETTLED_TASKS = tuple(name for name in RACES if name in TASKS and not (task(name).temperature or task(name).cells))
@@ -127,8 +129,10 @@ def tuned_entries(
     """Return our own entries, all eager or all compiled, with the n-grams tuned, and a record of their settings."""
     labels = our_labels(name, compile)
     twin = load(f"{name}-ar", device, compile)
-    decoders = [ENTRIES[label][1] for label in labels if label not in (TWIN, MDLM)]
-    entries = line_up(load(name, device, compile), twin, decoders)
+    model = load(name, device, compile)
+    entries = line_up(model, twin, [ENTRIES[label][1] for label in labels if label not in (TWIN, MDLM)])
+    if "refining" in model.decoders:
+        entries[DIFFUSION] = Contestant.of(model, "refining")
     if MDLM in labels:
         entries[MDLM] = our_entry(name, MDLM, device, compile)
     drafting = partial(with_table, entries[NGRAM])
@@ -138,7 +142,7 @@ def tuned_entries(
         entry(tuning[0], **options)
     if compile and not all(entry.model.compiled for entry in entries.values()):
         return {}, {"skipped": "compilation failed"}
-    recorded = ("block_size", "threshold", "reviews", "in_order")
+    recorded = ("block_size", "threshold", "reviews", "in_order", "steps", "restarts")
     settings = {key: value for key, value in vars(entries[DIFFUSION].decoder).items() if key in recorded}
     return entries, {"ngram_settings": ngram, "diffusion_settings": settings}
 
@@ -202,7 +206,8 @@ def bench_race(name: str, device: str | None, modes: Sequence[str], count: int |
 def describe_settings(result: Settings) -> str:
     """Say how diffusion and the n-gram drafts were set in one mode's race."""
     settings = result["diffusion_settings"]
-    diffusion = "Diffusion alone: blocks of {block_size}, threshold {threshold:g}".format(**settings)
+    how = "up to {steps} passes and {restarts} restarts" if "restarts" in settings else "blocks of {block_size}"
+    diffusion = f"Diffusion alone: {how}, threshold {{threshold:g}}".format(**settings)
     diffusion += ", in order" if settings.get("in_order") else ""
     diffusion += ", editing" if "reviews" in settings else ""
     ngram = "length {draft_length}, contexts of up to {longest_context}".format(**result["ngram_settings"])

@@ -10,7 +10,7 @@ from PIL import Image
 import dlm_helpers as dlm
 from dlm_helpers.common.printing import markdown_table
 from dlm_helpers.decoding.record import Draft
-from dlm_helpers.display import animate, animate_race, filmstrip, listing, plot_passes, plot_speeds, table
+from dlm_helpers.display import animate, animate_race, filmstrip, listing, live, plot_passes, plot_speeds, table
 from dlm_helpers.display.animation import cells_after, lay_out
 from dlm_helpers.model.generation import draft_text
 from dlm_helpers.text import Tokenizer
@@ -104,3 +104,20 @@ def test_a_line_breaks_between_tokens_unless_one_is_longer_than_a_line():
     cells = [(text, "old") for text in ("Mia", " saw", " Leo", "." * 10)]
     runs = [(line, column, text) for line, column, text, _ in lay_out(cells, 8)]
     assert runs == [(0, 0, "Mia"), (0, 3, " saw"), (1, 0, "Leo"), (1, 3, "....."), (2, 0, ".....")]
+
+
+def test_refining_shows_a_whole_draft_at_once_and_marks_what_each_pass_changes(monkeypatch):
+    model, frames = dlm.load("sudoku", "cpu"), []
+    monkeypatch.setattr(live, "show", frames.extend)
+    prompt = model.example_prompts(1)[0]
+    with pytest.warns(dlm.UnsolvedWarning):
+        out = model.watch(prompt, decoder=dlm.Refining(steps=4))
+    first, second = frames[:2]
+    differ = {at for at in range(81) if first.draft[at] != second.draft[at]}
+    assert first.draft.isdigit() and not first.changed and second.changed == differ != set()
+    parts = live.styled_parts(second, 0)
+    assert "".join(text for text, kind in parts if kind == "edited") == "".join(
+        second.draft[at] for at in sorted(differ)
+    )
+    assert "".join(text for text, _ in parts).count("\n") == 10 and out.unsolved in live.status_line(frames[-1])
+    assert {at for at, (_, kind) in enumerate(cells_after(out, 2)) if kind in ("edited", "changed")} == differ

@@ -121,7 +121,9 @@ class CompiledRunner(Runner):
 
         return BatchSession(run_step, step.new_buffers(rows, zeroed=length if rows > 1 else 0), self.block_size or 1)
 
-    def denoise(self, xt: Tensor, t: Tensor | None = None) -> Tensor:
+    def denoise(self, xt: Tensor, t: Tensor | None = None, **state: Tensor) -> Tensor:
+        if state:  # only a pass without state is compiled
+            return super().denoise(xt, t, **state)
         inputs = self.on_device(xt, t)
         kind = "a whole canvas" if t is None else "a whole canvas and its noise level"
         return self.run(kind, self.whole_pass, partial(whole_pass_examples, *inputs), inputs)

@@ -96,6 +96,8 @@ class GraphRunner(Runner):
         weakref.finalize(session, idle.append, owner)
         return session
 
-    def denoise(self, xt: Tensor, t: Tensor | None = None) -> Tensor:
+    def denoise(self, xt: Tensor, t: Tensor | None = None, **state: Tensor) -> Tensor:
+        if state:  # only a pass without state is compiled
+            return super().denoise(xt, t, **state)
         length = xt.shape[1]
         return self.stateless(*self.on_device(F.pad(xt, (0, bucket(length) - length), value=-1), t))[:, :length]

@@ -176,7 +176,9 @@ class Int8Runner(Runner):
     def open(self, rows: int, length: int) -> Int8Session:
         return Int8Session(self, rows)
 
-    def denoise(self, xt: Tensor, t: Tensor | None = None) -> Tensor:
+    def denoise(self, xt: Tensor, t: Tensor | None = None, **state: Tensor) -> Tensor:
+        if state:
+            raise ValueError("int8 cannot be combined with self_conditioning")
         B, L = xt.shape
         rows = [row[row >= 0].tolist() for row in xt]
         columns = np.arange(L)
