@@ -28,6 +28,7 @@ TRAIN_SETTINGS: dict[str, dict[str, Any]] = {
     "block_size": {"type": int, "help": "for block and joint"},
     "wrong_tokens": {"type": float, "help": "for mdlm and joint: above 0, the model learns to edit"},
     "self_conditioning": {"action": argparse.BooleanOptionalAction, "help": "each pass reads the last one's state"},
+    "mask_share": {"type": float, "help": "for uniform: above 0, the model also learns to fill masks"},
     "rollout": {"type": int, "metavar": "PASSES", "help": "for uniform: train on the decoder's own drafts"},
     "context": {"type": int, "help": "in tokens"},
     "batch_size": {"type": int},

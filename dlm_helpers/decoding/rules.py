@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,12 +16,17 @@ Rule = Callable[..., Tensor]
 
 
 def extras_of(rule: Rule) -> set[str]:
-    """Return which of these further parameters a rule has.
+    """Return which of these further parameters a rule has, without a default value.
 
     `state` is a list with a dictionary for each row, which is empty when an answer begins and is the rule's to fill.
     `start` (B,) is the position in the answer of each row's first column.
     """
-    return {"state", "start"} & inspect.signature(rule).parameters.keys()
+    parameters = inspect.signature(getattr(rule, "forward", rule)).parameters
+    return {
+        name
+        for name in ("state", "start")
+        if name in parameters and parameters[name].default is inspect.Parameter.empty
+    }
 
 
 def picks_of(
@@ -172,15 +178,17 @@ def ancestral(steps: int) -> Rule:
     """
     require_count("steps", steps)
 
-    def rule(
-        logits: Tensor, masked: Tensor, progress: Tensor, generator: torch.Generator, state: list[dict[str, int]]
-    ) -> Tensor:
-        begun = (progress > 0).tolist()  # each sliding window has a clock of its own
-        left = torch.tensor([[(going and own.get("left")) or steps] for own, going in zip(state, begun, strict=True)])
+    @lru_cache(maxsize=64)
+    def steps_left(generator: torch.Generator, rows: int) -> Tensor:
+        return torch.full((rows, 1), steps)  # each decoding has its own generator, and so its own clock
+
+    def rule(logits: Tensor, masked: Tensor, progress: Tensor, generator: torch.Generator) -> Tensor:
+        left = steps_left(generator, len(masked))
+        left[(left[:, 0] <= 0) | (progress.cpu() == 0)] = steps
         wait = 1 + (torch.rand(masked.shape, generator=generator, dtype=torch.float64) * left).long()
         soonest = wait.where(masked.cpu(), steps).amin(1, keepdim=True)
-        for own, count in zip(state, (left - soonest).clamp_min(0).flatten().tolist(), strict=True):
-            own["left"] = count
+        left -= soonest
         return (wait == soonest).to(masked.device) & masked
 
+    rule.keeps_state = True  # type: ignore[attr-defined]
     return rule

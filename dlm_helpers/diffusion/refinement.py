@@ -13,6 +13,7 @@ from .schedules import stratified_times
 from .sedd import sedd_bound
 
 MOST_EARLIER_PASSES = 2
+LEAST_ASSUMED_NOISE = 0.2
 
 
 def add_uniform_noise(batch: Batch, t: Tensor, generator: torch.Generator, mask_share: float = 0.0) -> Tensor:
@@ -47,11 +48,15 @@ def uniform_loss(
 def log_scores_of(logits: Tensor, xt: Tensor, t: Tensor) -> Tensor:
     """Return SEDD's log scores (N, V), from logits of x0 (N, V) at tokens xt (N,) with uniform noise of level t (N,).
 
-    The score of y is the mean, under the network's p(x0 | xt), of q(y | x0) / q(xt | x0).
+    Dividing the network's p(x0 | xt) by q(xt | x0) removes this token's own evidence, and noising what is left gives
+    p_t. The network is not told t, so it never grows as sure as a tiny t would allow, and the division assumes a level
+    of at least `LEAST_ASSUMED_NOISE`. Any scores give a valid bound, and these keep it finite.
     """
-    stray = t[:, None] / logits.shape[1]  # q(y | x0), where y is not x0
-    weights = logits.float().softmax(-1) / (stray + (1 - t[:, None]) * F.one_hot(xt, logits.shape[1]))
-    return ((1 - t[:, None]) * weights + stray * weights.sum(-1, keepdim=True)).log()
+    V = logits.shape[1]
+    assumed = t[:, None].clamp_min(LEAST_ASSUMED_NOISE)
+    from_context = (logits.float() - (assumed / V + (1 - assumed) * F.one_hot(xt, V)).log()).softmax(-1)
+    log_p_t = ((1 - t[:, None]) * from_context + t[:, None] / V).log()
+    return log_p_t - log_p_t.gather(1, xt[:, None])
 
 
 def uniform_bound(network: Network, batch: Batch, generator: torch.Generator, draws: int = 1) -> Tensor:

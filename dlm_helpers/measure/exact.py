@@ -69,7 +69,7 @@ def score_rule(rule: Rule, model: ExactModel, draws: int = 16, seed: int = 0) ->
     require_count("draws", draws)
     if not isinstance(model, ExactModel):
         raise ValueError(f"expected an exact model, such as a Language or a MarkovChain, not {type(model).__name__}")
-    if extras_of(rule):
+    if getattr(rule, "keeps_state", False) or extras_of(rule):
         raise ValueError(KEEPS_STATE)
     rule = partial(asked_twice, rule)
     language = model.language()

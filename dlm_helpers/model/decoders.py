@@ -117,6 +117,8 @@ class Decoders:
         if decoder is None:
             raise self.refusal(name, DECODERS[name])
         decoder = decoder.with_settings(**decoder.usual_settings(self.traits))
+        if isinstance(decoder, Refining) and self.task and self.task.effort_levels:
+            effort = effort or "high"
         # Effort decides which kind "diffusion" is. But SEDD's own sampler may not keep to a constraint.
         own = name == "diffusion" and not isinstance(decoder, DrafterAlone)
         if effort and own and not (constrained and self.recipe.timed):
@@ -144,7 +146,8 @@ class Decoders:
         if effort is None and self.task and self.task.effort_levels and not drafted:
             effort = "high"
         wants_diffusion = (effort or (constrained and not drafted)) and "diffusion" in self.names
-        return self.named("diffusion" if wants_diffusion else self.default, effort, constrained)
+        diffusion = "refining" if self.default == "refining" else "diffusion"
+        return self.named(diffusion if wants_diffusion else self.default, effort, constrained)
 
     def allows_grammar(self, request: Request) -> bool:
         """Return whether the request can be decoded from left to right, as a grammar needs."""

@@ -37,7 +37,7 @@ def effort_decoder(recipe: Recipe, effort: str, edit: bool = False) -> Decoder:
     level = effort_level(recipe, effort)
     if Ability.SCORES in recipe.abilities:
         return TauLeaping(steps=level.steps)
-    if Ability.REFINES in recipe.abilities and not edit:
+    if Ability.MASKS not in recipe.abilities and Ability.REFINES in recipe.abilities:
         return Refining(steps=level.steps, restarts=level.restarts)
     in_order = recipe.reveals_in_order
     reviews = level.reviews is not None and not in_order

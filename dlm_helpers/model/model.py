@@ -16,7 +16,7 @@ from tqdm import tqdm
 from ..common.devices import one_thread
 from ..common.hub import require_extra
 from ..decoding import Constraint, Sampler
-from ..decoding.base import Decoder
+from ..decoding.base import Ability, Decoder
 from ..decoding.checks import require_count, require_flags
 from ..decoding.denoising import likeliest_filling
 from ..decoding.loop import constrain, longest_text, run_passes
@@ -326,7 +326,7 @@ class Model:
         chosen = self._decoders.for_request(request)
         if chosen.slides:
             raise ValueError("infill cannot use a sliding window")
-        shortest = min_new_tokens if suffix and self.recipe.noise == "absorbing" else max_new_tokens
+        shortest = min_new_tokens if suffix and Ability.MASKS in self.traits.abilities else max_new_tokens
         lengths = range(shortest, max_new_tokens + 1)
         rows = self._prompts.to_fill(prefix, suffix, lengths, self._runner.context, chosen.keeps_first_tokens)
         self._run(job := self._job(request, chosen, rows))

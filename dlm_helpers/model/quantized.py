@@ -43,7 +43,10 @@ def int8_parts(load_on: Callable[[torch.device], Parts]) -> Parts:
     parts = load_on(torch.device("meta"))
     network = parts.network
     if not isinstance(network, Transformer) or network.config.timed or network.config.learned_positions:
-        raise ValueError("dtype='int8' is for Llama-shaped models: not an encoder, SEDD, or one with learned positions")
+        raise ValueError(
+            "dtype='int8' is for Llama-shaped models: not an encoder, SEDD, one with learned positions, or one with a "
+            "network of its own"
+        )
     if network.state_width:
         raise ValueError("dtype='int8' cannot be combined with self_conditioning")
     key = weights_key(parts)

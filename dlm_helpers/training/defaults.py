@@ -39,15 +39,18 @@ def is_recipe(data: Any) -> bool:
     return isinstance(data, Recipe) or (isinstance(data, str) and data in RECIPES)
 
 
-def refinement_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults that follow from `rollout`, `self_conditioning` or `network`, which joint cannot take."""
+def refinement_defaults(settings: dict[str, Any], objective: str | None) -> dict[str, Any]:
+    """Return the defaults that follow from `rollout`, `self_conditioning` or `network`. A recipe's objective stays."""
     found: dict[str, Any] = {}
+    if settings.get("self_conditioning"):
+        found["objective"] = objective or "mdlm"
     if name := settings.get("network"):
         sample = CustomNetwork(CustomConfig(kind=name, vocab_size=Recipe.vocab_size, context=1, outputs=1))
-        found["self_conditioning"] = bool(sample.state_width)
+        found |= {"objective": objective or "mdlm", "self_conditioning": bool(sample.state_width)}
+        found |= {"size": Recipe.size, "config": None, "learned_positions": False}
     if settings.get("rollout"):
-        return found | {"objective": "uniform", "keep": "last"}
-    return found | {"objective": "mdlm"} if name or settings.get("self_conditioning") else found
+        found |= {"objective": objective or "uniform", "keep": "last"}
+    return found
 
 
 def defaults_for(data: Any, settings: dict[str, Any]) -> dict[str, Any]:
@@ -69,8 +72,7 @@ def defaults_for(data: Any, settings: dict[str, Any]) -> dict[str, Any]:
         found["vocab_size"] = int(np.clip(config.vocab_size, SMALLEST["vocab_size"], LARGEST["vocab_size"]))
     if settings.keys() & {"size", "config"}:  # they ask for our backbone
         found["network"] = None
-    if not is_recipe(data) and settings.keys() & {"self_conditioning", "network", "rollout"}:
-        found |= refinement_defaults(settings)
+    found |= refinement_defaults(settings, found.get("objective"))
     if settings.keys() & set(BUDGETS):
         found |= dict.fromkeys(BUDGETS)
     return found

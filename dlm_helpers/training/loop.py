@@ -210,6 +210,8 @@ class Trainer(ABC):
                 progress.seconds = self.ranks.broadcast(time.perf_counter() - began)
                 new_tenth = int(self.share_done * EVALUATIONS) > int(done * EVALUATIONS)
                 done = self.share_done
+                if done == 1:
+                    self.state.pools.clear()  # they hold whole examples, which only resuming needs
                 evaluated = new_tenth and self.evaluate_if_worthwhile()
                 if show_progress and progress.steps == FORECAST_STEP and (forecast := self.forecast()):
                     bar.write(forecast, file=sys.stderr)

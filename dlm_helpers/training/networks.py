@@ -29,7 +29,9 @@ def register_network(kind: type[nn.Module]) -> None:
 
 
 def find_network(name: Any) -> type[nn.Module]:
-    if not isinstance(name, str) or name not in NETWORKS:
+    if not isinstance(name, str):
+        raise ValueError("a Recipe takes the name of a registered network; dlm.train also takes the class itself")
+    if name not in NETWORKS:
         raise NotRegistered(f"there is no network {name!r}. dlm.register_network adds one")
     return NETWORKS[name]
 
@@ -64,7 +66,8 @@ class CustomNetwork(nn.Module):
     @property
     def layers(self) -> nn.Module:
         """Return the module whose matrices Muon trains: the network's `layers`, if it has that attribute."""
-        return getattr(self.module, "layers", nn.ModuleList())
+        layers = getattr(self.module, "layers", None)
+        return layers if isinstance(layers, nn.Module) else nn.ModuleList()
 
     def pack(self) -> "CustomNetwork":
         return self

@@ -60,7 +60,7 @@ class Optimizer:
         others = [weight for weight in network.parameters() if not any(weight is matrix for matrix in matrices)]
         rest = [
             {"params": [weight for weight in others if weight.ndim > 1], "weight_decay": weight_decay},
-            {"params": [weight for weight in others if weight.ndim == 1], "weight_decay": 0.0},
+            {"params": [weight for weight in others if weight.ndim <= 1], "weight_decay": 0.0},
         ]
         first = next(network.parameters())
         fused = first.is_cuda or (first.is_cpu and not matrices)

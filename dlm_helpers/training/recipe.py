@@ -57,7 +57,7 @@ LARGEST = {
     "blocks": 512,
 }
 MOST_TOKENS_IN_A_BATCH = 2**19
-NO_ROLLOUT = "rollout needs prompts with one right answer. In open text, a draft may rightly differ from the data"
+NO_ROLLOUT = "rollout needs prompts with one right answer. For text, where a draft may rightly differ, give rollout=0"
 BUDGETS = ("steps", "minutes", "positions")
 # Each is refused under an objective that would ignore it.
 OBJECTIVE_SETTINGS: tuple[str, ...] = ("schedule", "noise", "wrong_tokens", "ar_steps", "shifted", "in_order")

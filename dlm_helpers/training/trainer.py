@@ -70,6 +70,14 @@ def random_network(recipe: Recipe, tokenizer: Tokenizer) -> Transformer | Custom
         network = CustomNetwork(CustomConfig(kind=recipe.network, **sizes), recipe.seed)
         if recipe.self_conditioning and not network.state_width:
             raise ValueError(f"self_conditioning needs a network with a state_width, and {recipe.network} has none")
+        if odd := [
+            name
+            for name, each in network.module.state_dict().items()
+            if not each.half().isfinite().all() and each.is_floating_point()
+        ]:
+            raise ValueError(
+                f"{odd[0]} cannot be stored in fp16; if it is a constant, register it with persistent=False"
+            )
         return network
     config = replace(
         recipe.config or TransformerConfig(vocab_size=recipe.vocab_size, **SIZES[recipe.size]),  # type: ignore[arg-type]
@@ -218,6 +226,18 @@ class ModelTrainer(Trainer):
         tokens = arguments[0] if arguments else keywords["tokens"]
         if network.training:  # a pass with no gradient costs a third as much
             self.state.progress.positions += tokens.numel() // (1 if torch.is_grad_enabled() else 3)
+
+    def step(self) -> float:
+        """Take a step. A user's network may draw from the global generator, as dropout does, so that is seeded too."""
+        if not self.recipe.network:
+            return super().step()
+        seed = seeded_generator("network", self.recipe.seed, self.state.progress.steps, self.ranks.rank).initial_seed()
+        on_gpu = self.device.type == "cuda"
+        with torch.random.fork_rng(devices=[self.device] if on_gpu else []):
+            torch.default_generator.manual_seed(seed)
+            if on_gpu:
+                torch.cuda.default_generators[self.state.network.embedding.device.index].manual_seed(seed)
+            return super().step()
 
     def loss_at(self, step: int) -> Loss:
         if step < self.recipe.opening_steps:

@@ -158,3 +158,16 @@ def test_a_step_keeps_the_tokens_that_diffusiongemmas_sampler_keeps():
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         Refining(**settings)
+
+
+def test_a_rules_own_defaults_are_left_alone_and_a_module_can_be_a_rule():
+    def ramp(logits, masked, progress, generator, start=0.9, state="mine"):
+        assert (start, state) == (0.9, "mine")
+        return masked
+
+    class Rule(nn.Module):
+        def forward(self, logits, masked, progress, generator, start):
+            return masked & (start[:, None] > 1)
+
+    model = as_denoiser(lambda ids: sure_of(1).expand(*ids.shape, -1), 40)
+    assert [greedy(model, Diffusion(rule=rule), [[0]])[0].passes for rule in (ramp, Rule())] == [1, 3]

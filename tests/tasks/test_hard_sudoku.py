@@ -88,3 +88,10 @@ def test_decoding_never_asks_the_checker(monkeypatch):
     honest = model.generate(prompt)
     monkeypatch.setattr(type(HARD), "clash", lambda self, grid: None if "." in grid else "no")
     assert (out := model.generate(prompt)).unsolved == "no" and (out.text, out.passes) == (honest.text, honest.passes)
+
+
+def test_a_name_gets_the_models_own_settings_and_keeps_its_kind_under_an_effort():
+    model = dlm.load("sudoku", "cpu")
+    assert model.decoder() == model.decoder("refining") == model.decoder(effort="high") and model.decoder().restarts
+    assert isinstance(model.decoder("diffusion", effort="low"), dlm.Diffusion)
+    assert [model.decoder(effort=effort).restarts for effort in ("instant", "low", "medium")] == [0, 0, 0]

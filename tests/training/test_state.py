@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 from helpers import PROSE, TINY, batch_of, random_network, random_tokens, run_python, seeded
+from safetensors.torch import load_file
 from torch import nn
 
 import dlm_helpers as dlm
 from dlm_helpers.training import trainer
+from dlm_helpers.training.defaults import complete_recipe
 from dlm_helpers.training.rollouts import rollout_loss
 
 PAIRS = [
@@ -117,17 +119,19 @@ def test_a_rollout_resumes_exactly(tmp_path, monkeypatch):
     assert dlm.load(tmp_path / "parts").training["steps"] == 4
     resumed = dlm.train(PAIRS, out=tmp_path / "parts", **settings)
     assert all(map(torch.equal, whole.network.parameters(), resumed.network.parameters()))
+    assert not [name for name in load_file(tmp_path / "parts" / "resume.safetensors") if name.startswith("pool")]
 
 
 def test_a_users_network_with_state_trains_loads_and_is_compared(tmp_path):
     generator_before = torch.get_rng_state()
     settings = SMALL | {"network": Remembering, "rollout": 4, "batch_size": 8}
-    model, twin = dlm.train_twins(PAIRS, steps=200, out=tmp_path / "mine", **settings)
+    model = dlm.train(PAIRS, steps=200, out=tmp_path / "mine", **settings)
+    _, twin = dlm.train_twins(PAIRS, steps=2, out=tmp_path / "brief", **settings)
     assert torch.equal(generator_before, torch.get_rng_state()) and twin.recipe.network is None
     assert [out.text for out in model.generate(["77 cat!!", "78 dog!!!"])] == ["it purrs", "that one barks"]
     assert model.recipe.self_conditioning
     assert int(dlm.load(tmp_path / "mine").network.module.large) == 100_001
-    report = dlm.compare(tmp_path / "mine", PAIRS, prompts=5, batch_sizes=(), decoders=["refining"])
+    report = dlm.compare(tmp_path / "mine", PAIRS, twin=twin, prompts=5, batch_sizes=(), decoders=["refining"])
     assert report.results["rows"]["refining"]["accuracy"][0] > 0.5
     done = run_python(f"import dlm_helpers as dlm; dlm.load({str(tmp_path / 'mine')!r})", check=False)
     assert "no network 'Remembering'. dlm.register_network adds one" in done.stderr
@@ -137,6 +141,36 @@ def test_a_model_with_state_cannot_learn_from_its_own_answers(tmp_path):
     dlm.train(PAIRS, self_conditioning=True, steps=1, out=tmp_path / "first", **TINY)
     with pytest.raises(ValueError, match="cannot be combined with self_conditioning"):
         dlm.reinforce(tmp_path / "first", PAIRS, steps=1, out=tmp_path / "second", progress=False)
+
+
+def test_a_users_network_trains_every_weight_and_its_dropout_follows_the_seed(tmp_path):
+    class Odd(Forgetful):
+        layers = 2
+
+        def __init__(self, vocab_size):
+            super().__init__(vocab_size)
+            self.scale, self.drop = nn.Parameter(torch.tensor(1.0)), nn.Dropout(0.5)
+
+        def forward(self, ids):
+            return self.scale * self.drop(super().forward(ids))
+
+    before = torch.get_rng_state()
+    first, second = (dlm.train([PROSE], network=Odd, steps=3, out=tmp_path / name, **SMALL).network for name in "ab")
+    assert all(map(torch.equal, first.parameters(), second.parameters())) and first.module.scale != 1
+    assert torch.equal(before, torch.get_rng_state()) and not first.training
+
+
+def test_a_named_recipe_gets_the_defaults_that_follow_from_a_network_or_a_rollout():
+    recipe = complete_recipe("python-mdlm", {"network": Remembering})[0]
+    assert recipe.self_conditioning and recipe.objective == "mdlm"
+    assert complete_recipe("sudoku-ar", {"objective": "uniform", "rollout": 8})[0].keep == "last"
+
+
+def test_a_model_that_knows_no_masks_infills_its_whole_budget(tmp_path):
+    model = dlm.train([PROSE], objective="uniform", steps=2, out=tmp_path, **TINY)
+    assert len(model.infill("the", " sees", 6, decoder=dlm.Refining(steps=2)).tokens) == 6
+    scores = [model.bits_per_byte(PROSE[:600], seed=seed) for seed in range(4)]
+    assert max(scores) < 1.5 * min(scores)
 
 
 def test_a_users_network_needs_no_state(tmp_path):
