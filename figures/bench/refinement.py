@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -16,7 +17,7 @@ from dlm_helpers.decoding import Autoregressive, Decoder, Diffusion, Editing, Re
 from dlm_helpers.diffusion.batch import Batch, Network
 from dlm_helpers.diffusion.objectives import masked_losses
 from dlm_helpers.measure.evaluation import chrf_of
-from dlm_helpers.model import Model
+from dlm_helpers.model import Model, UnsolvedWarning
 from dlm_helpers.model.training import train
 from dlm_helpers.tasks import Example, Task, register_task, task
 from dlm_helpers.tasks.hard_sudoku import diabolical, solved
@@ -110,7 +111,8 @@ def held_out(name: str, split: str, count: int) -> list[Example]:
 
 
 def score(model: Model, decoder: Decoder, examples: list[Example]) -> dict[str, float]:
-    outputs = model.generate([each.prompt for each in examples], decoder=decoder, progress=False)
+    with warnings.catch_warnings(action="ignore", category=UnsolvedWarning):
+        outputs = model.generate([each.prompt for each in examples], decoder=decoder, progress=False)
     pairs = list(zip(examples, outputs, strict=True))
     assert model.task
     return {

@@ -24,7 +24,7 @@ FOLDER = Path("runs", "scarce")
 SIZES = (5_000, 15_000, 45_000)  # bytes, from the start of the text
 VALIDATION = slice(50_000, 60_000)
 TEST = slice(60_000, 80_000)
-SHARED: dict[str, Any] = {"size": "nano", "context": 64, "vocab_size": 260, "batch_size": 32}
+SHARED: dict[str, Any] = {"context": 64, "vocab_size": 260, "batch_size": 32}
 DRAWS = 16
 
 
@@ -43,20 +43,28 @@ METHODS: dict[str, dict[str, Any]] = {
 GRID = {  # the epochs and the weight decay of each run
     "AR": ((20, 0.3), (35, 0.3), (60, 1.0), (200, 3.0)),
     "AR with token dropout": ((60, 1.0), (200, 1.0)),
-    "masked diffusion": ((60, 0.1), (200, 0.1), (600, 0.1)),
+    "masked diffusion": ((60, 0.1), (200, 0.1), (600, 0.3)),
 }
+LARGER_NETWORK = (  # these repeat the middle size of text on the "micro" network
+    ("AR", 35, 0.3),
+    ("AR", 60, 3.0),
+    ("AR with token dropout", 60, 1.0),
+    ("masked diffusion", 600, 0.3),
+)
 
 
-def scarce_run(size: int, method: str, epochs: int, weight_decay: float, device: str | None) -> dict[str, Any]:
+def scarce_run(
+    size: int, method: str, epochs: int, weight_decay: float, device: str | None, network: str = "nano"
+) -> dict[str, Any]:
     """Train one model, or continue it, and score the weights that were best on the validation text."""
     text = SHAKESPEARE.read()
     FOLDER.mkdir(parents=True, exist_ok=True)
     for name, part in ((size, slice(size)), ("validation", VALIDATION), ("test", TEST)):
         (FOLDER / f"{name}.txt").write_bytes(text[part])
     data = Data(FOLDER / f"{size}.txt", validation=FOLDER / "validation.txt", test=FOLDER / "test.txt")
-    out = FOLDER / f"{size}-{method.replace(' ', '-')}-{epochs}-{weight_decay}"
+    out = FOLDER / network / f"{size}-{method.replace(' ', '-')}-{epochs}-{weight_decay}"
     settings: dict[str, Any] = SHARED | METHODS[method] | {"positions": size * epochs, "weight_decay": weight_decay}
-    model = train(data, out=out, device=device, progress=False, **settings)
+    model = train(data, size=network, out=out, device=device, progress=False, **settings)
     training = model.training
     per_step = training["positions"] / training["steps"]
     return {
@@ -72,7 +80,10 @@ def scarce_run(size: int, method: str, epochs: int, weight_decay: float, device:
 
 
 def bench_scarce(device: str | None) -> dict[str, Any]:
-    return {"runs": [scarce_run(size, name, *each, device) for size in SIZES for name in GRID for each in GRID[name]]}
+    return {
+        "runs": [scarce_run(size, name, *each, device) for size in SIZES for name in GRID for each in GRID[name]],
+        "larger_network": [scarce_run(SIZES[1], *each, device, "micro") for each in LARGER_NETWORK],
+    }
 
 
 def best_run(runs: list[dict[str, Any]], **wanted: Any) -> dict[str, Any]:
@@ -80,11 +91,16 @@ def best_run(runs: list[dict[str, Any]], **wanted: Any) -> dict[str, Any]:
     return min((run for run in runs if wanted.items() <= run.items()), key=lambda run: run["validation"])
 
 
-def describe_scarce(report: dict[str, Any]) -> str:
-    runs = report["runs"]
-    cell = "{test:.3f} ({epochs:,} epochs, decay {weight_decay:g})"
-    rows = {
-        f"{size // 1000} kB": {name: cell.format(**best_run(runs, bytes=size, method=name)) for name in METHODS}
-        for size in dict.fromkeys(run["bytes"] for run in runs)
+def best_runs(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return each method's best run, by the size of the text and of the network."""
+    return {
+        f"{size // 1000} kB{note}": {name: best_run(report[part], bytes=size, method=name) for name in METHODS}
+        for part, note in (("runs", ""), ("larger_network", ", larger network"))
+        for size in dict.fromkeys(run["bytes"] for run in report[part])
     }
+
+
+def describe_scarce(report: dict[str, Any]) -> str:
+    cell = "{test:.2f} ({epochs:,} epochs, decay {weight_decay:g})"
+    rows = {text: {name: cell.format(**run) for name, run in own.items()} for text, own in best_runs(report).items()}
     return table("Test bits/byte", rows)
