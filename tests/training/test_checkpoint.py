@@ -7,6 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 from dlm_helpers.bench.objectives import stored_objectives
+from dlm_helpers.bench.races import RACES
+from dlm_helpers.bench.results import stored_results
 from published import skipped_without_downloads
 
 import dlm_helpers as dlm
@@ -91,7 +93,12 @@ def test_each_shipped_checkpoint_is_its_recipes_finished_run(name):
     assert checkpoint.recipe == dlm.RECIPES[stages_of(name)[-1]].as_stored() and checkpoint.training["finished"]
 
 
-@pytest.mark.parametrize("name", [name for name in SHIPPED if not name.endswith("-ar")])
+def test_sudoku_has_no_twin_and_so_is_in_no_published_race():
+    assert shipped("sudoku").config != shipped("sudoku-ar").config and "sudoku" not in RACES
+    assert not any("sudoku" in results["parts"] for results in stored_results().values())
+
+
+@pytest.mark.parametrize("name", [name for name in SHIPPED if not name.endswith("-ar") and name != "sudoku"])
 def test_each_twin_is_fair(name):
     model, twin = shipped(name), shipped(f"{name.partition('-')[0]}-ar")
     assert (model.config, model.tokenizer.to_json()) == (twin.config, twin.tokenizer.to_json())
