@@ -163,7 +163,8 @@ class Animation:
 
     @classmethod
     def of(cls, frames: list[Image.Image], frame_ms: int, still: Image.Image, caption: str) -> "Animation":
-        palette = tile([*frames[:: max(1, len(frames) // 6)], still], across=1).quantize(64, Image.Quantize.MAXCOVERAGE)
+        samples = [*frames[:2], *frames[:: max(1, len(frames) // 6)], still]  # only the first pass may have new tokens
+        palette = tile(samples, across=1).quantize(64, Image.Quantize.MAXCOVERAGE)
         first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
         file = io.BytesIO()
         durations = [*[frame_ms] * len(rest), HOLD_MS] if rest else HOLD_MS

@@ -11,7 +11,7 @@ import dlm_helpers as dlm
 from dlm_helpers.common.printing import markdown_table
 from dlm_helpers.decoding.record import Draft
 from dlm_helpers.display import animate, animate_race, filmstrip, listing, live, plot_passes, plot_speeds, table
-from dlm_helpers.display.animation import cells_after, lay_out
+from dlm_helpers.display.animation import Animation, cells_after, lay_out
 from dlm_helpers.model.generation import draft_text
 from dlm_helpers.text import Tokenizer
 
@@ -121,3 +121,10 @@ def test_refining_shows_a_whole_draft_at_once_and_marks_what_each_pass_changes(m
     )
     assert "".join(text for text, _ in parts).count("\n") == 10 and out.unsolved in live.status_line(frames[-1])
     assert {at for at, (_, kind) in enumerate(cells_after(out, 2)) if kind in ("edited", "changed")} == differ
+
+
+def test_a_colour_that_only_the_first_pass_has_survives_in_the_gif():
+    frames = [Image.new("RGB", (4, 4), "blue" if at == 1 else (9 * at,) * 3) for at in range(26)]
+    gif = Image.open(io.BytesIO(Animation.of(frames, 50, frames[-1], "").gif))
+    gif.seek(1)
+    assert gif.convert("RGB").getpixel((0, 0)) == (0, 0, 255)

@@ -311,3 +311,15 @@ def test_the_command_refuses_an_open_address_without_a_key_before_it_binds(monke
         (["--port", "-1"], "port"),
     ):
         assert main(["serve", "programs", *flags]) == 2 and named in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore::dlm_helpers.UnsolvedWarning")
+def test_a_grid_that_is_not_solved_is_reported_so():
+    model = dlm.load("sudoku", "cpu")
+    asked = [{"role": "user", "content": model.example_prompts(1)[0]}]
+    with serving(model) as client:
+        hasty, careful = (
+            client.chat.completions.create(model="mine", messages=asked, reasoning_effort=effort).choices[0]
+            for effort in ("instant", "high")
+        )
+    assert "has two" in hasty.unsolved and not hasattr(careful, "unsolved")

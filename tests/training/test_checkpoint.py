@@ -13,6 +13,7 @@ from published import skipped_without_downloads
 
 import dlm_helpers as dlm
 from dlm_helpers.common.shipped import CHECKPOINTS
+from dlm_helpers.measure.comparison import is_weaker
 from dlm_helpers.training.checkpoint import load_checkpoint, save_checkpoint, total_positions
 from dlm_helpers.training.recipes import stages_of
 
@@ -95,6 +96,7 @@ def test_each_shipped_checkpoint_is_its_recipes_finished_run(name):
 
 def test_sudoku_has_no_twin_and_so_is_in_no_published_race():
     assert shipped("sudoku").config != shipped("sudoku-ar").config and "sudoku" not in RACES
+    assert is_weaker(shipped("sudoku-ar").training, shipped("sudoku").training)  # so `compare` gives no verdict
     assert not any("sudoku" in results["parts"] for results in stored_results().values())
 
 
