@@ -5,7 +5,8 @@
 The idea (MDLM, arXiv 2406.07524): hide a random share t of a text's tokens behind a mask, and train a network to
 predict them from the rest. To write, start from masks alone, and in each pass unmask the most confident predictions.
 
-Notation: x0 is clean text and xt noisy text. Shapes are B sequences, L tokens, and a vocabulary of V.
+Notation: x0 is clean text and xt noisy text. Shapes are B sequences, L tokens, a vocabulary of V, and H heads of
+width D.
 """
 
 import argparse
@@ -21,49 +22,64 @@ VOCAB_SIZE = 256  # a token is a byte
 MASK = VOCAB_SIZE  # one more id, which the network reads and never predicts
 
 Network = Callable[[Tensor], Tensor]  # ids (B, L) -> logits (B, L, V)
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries, keys and values (B, H, L, D) -> their mix (B, H, L, D)
 
 
-def rotate(x: Tensor) -> Tensor:
-    """Apply rotary positions (RoPE): rotate pairs of channels of x (..., L, K) by angles that grow with position."""
-    length, width = x.shape[-2:]
-    frequencies = 1000.0 ** -torch.linspace(0, 1, width // 2, device=x.device)
-    angles = torch.arange(length, device=x.device)[:, None] * frequencies
+def rotate(x: Tensor, positions: Tensor, base: float = 10_000.0) -> Tensor:
+    """Apply rotary positions (RoPE): rotate pairs of channels of x (..., L, D) by angles that grow with position."""
     first, second = x.chunk(2, dim=-1)
+    half = first.shape[-1]
+    angles = (positions[:, None] * base ** -(torch.arange(half) / half)).to(x.device)
     return torch.cat([first * angles.cos() - second * angles.sin(), first * angles.sin() + second * angles.cos()], -1)
 
 
+def full_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attend with no causal mask, so that every token sees both sides."""
+    positions = torch.arange(query.shape[-2])
+    return F.scaled_dot_product_attention(rotate(query, positions), rotate(key, positions), value)
+
+
 class Layer(nn.Module):
-    """An ordinary transformer layer, but with no causal mask: every token sees both sides."""
+    """An ordinary transformer layer, as in Llama: attention, and then a gated MLP."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.attention_norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.attention_out = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width),
-            nn.Linear(width, 4 * width),
-            nn.GELU(),
-            nn.Linear(4 * width, width),
-        )
+        self.attention_norm = nn.RMSNorm(width, eps=1e-5)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.attention_out = nn.Linear(width, width, bias=False)
+        self.mlp_norm = nn.RMSNorm(width, eps=1e-5)
+        self.gate_up = nn.Linear(width, 2 * (8 * width // 3), bias=False)
+        self.down = nn.Linear(8 * width // 3, width, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:
         qkv = self.qkv(self.attention_norm(x))
-        q, k, v = rearrange(qkv, "b l (three h k) -> three b h l k", three=3, h=self.heads)
-        mixed = F.scaled_dot_product_attention(rotate(q), rotate(k), v)
-        x = x + self.attention_out(rearrange(mixed, "b h l k -> b l (h k)"))
-        return x + self.mlp(x)
+        query, key, value = rearrange(qkv, "b l (three h d) -> three b h l d", three=3, h=self.heads)
+        x = x + self.attention_out(rearrange(attend(query, key, value), "b h l d -> b l (h d)"))
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
+        return x + self.down(F.silu(gate) * up)
 
 
-def make_denoiser(width: int = 128, layers: int = 3, heads: int = 4) -> nn.Module:
-    """Return a network from xt (B, L) to the logits of x0 (B, L, V). It needs no time input: it can count masks."""
-    return nn.Sequential(
-        nn.Embedding(VOCAB_SIZE + 1, width),
-        *(Layer(width, heads) for _ in range(layers)),
-        nn.LayerNorm(width),
-        nn.Linear(width, VOCAB_SIZE),
-    )
+class Denoiser(nn.Module):
+    """Maps xt (B, L) to the logits of x0 (B, L, V). It needs no time input, since it can see how much is masked."""
+
+    def __init__(self, vocab_size: int, width: int, layers: int, heads: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(vocab_size + 1, width)  # the last row is the mask's
+        self.layers = nn.ModuleList(Layer(width, heads) for _ in range(layers))
+        self.norm = nn.RMSNorm(width, eps=1e-5)
+        self.head = nn.Linear(width, vocab_size, bias=False)
+
+    def forward(self, xt: Tensor, attend: Attend = full_attention) -> Tensor:
+        x = self.embed(xt)
+        for layer in self.layers:
+            x = layer(x, attend)
+        return self.head(self.norm(x))
+
+
+def make_denoiser(width: int = 128, layers: int = 3, heads: int = 4) -> Denoiser:
+    """Return a denoiser for bytes, with random weights."""
+    return Denoiser(VOCAB_SIZE, width, layers, heads)
 
 
 def add_noise(x0: Tensor, t: Tensor) -> Tensor:
@@ -83,23 +99,33 @@ def diffusion_loss(network: Network, x0: Tensor, t: Tensor) -> Tensor:
     return (losses * (xt == MASK) / t[:, None]).mean()
 
 
-def train(network: nn.Module, tokens: Tensor, steps: int, length: int = 64, batch_size: int = 32) -> None:
-    """Train the network on random windows of `tokens`, which is one long text."""
+def train(
+    network: nn.Module,
+    tokens: Tensor,
+    steps: int,
+    length: int = 64,
+    batch_size: int = 32,
+    loss_of: Callable[..., Tensor] = diffusion_loss,
+) -> None:
+    """Train the network on random windows of `tokens`, which is one long text, by `loss_of(network, x0, t)`."""
     optimizer = torch.optim.AdamW(network.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=steps)
     windows = tokens.unfold(0, length, 1)
+    losses = []
     for step in range(1, steps + 1):
         x0 = windows[torch.randint(len(windows), (batch_size,))]
         # One t from each equal slice of (0, 1], which makes the loss less noisy than independent draws do.
         t = (torch.arange(1, batch_size + 1) - torch.rand(())) / batch_size
-        loss = diffusion_loss(network, x0, t.to(x0.device))
+        loss = loss_of(network, x0, t.to(x0.device))
         loss.backward()
-        nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(network.parameters(), 1.0)  # a rare mask at a tiny t has a huge weight
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        if step % 50 == 0 or step == steps:
-            print(f"step {step}: {loss.item():.2f} nats a byte")
+        losses.append(loss.item())
+        if step % max(steps // 5, 50) == 0 or step == steps:
+            print(f"step {step}: {sum(losses) / len(losses):.2f} nats a byte")
+            losses.clear()
 
 
 @torch.no_grad()
