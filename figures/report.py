@@ -1,6 +1,7 @@
 """Rewrite the generated parts of the documents, from the result files and the checkpoints.
 
-A section, or a row of the front page's table, is left out if its result file is absent.
+The documents show a selection of each result, and `dlm bench` prints the whole. A section, or a row of the front
+page's table, is left out if its result file is absent.
 """
 
 import json
@@ -8,88 +9,219 @@ import math
 import os
 import re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean, median
 from typing import Any
 
 from dlm_helpers.bench.drafting import DRAFTED, LOOKUP, PLAIN
-from dlm_helpers.bench.llama_cpp import QUANTIZATIONS
-from dlm_helpers.bench.parts import describe_part
-from dlm_helpers.bench.races import RACES, rivals_table
-from dlm_helpers.bench.results import Results, machine_name, read_results, stored_results
-from dlm_helpers.bench.tables import Column, paragraphs, table
+from dlm_helpers.bench.llama_cpp import LLAMA_CPP, QUANTIZATIONS
+from dlm_helpers.bench.objectives import CONTESTANTS, comparison
+from dlm_helpers.bench.peers import GENAI
+from dlm_helpers.bench.races import RACES
+from dlm_helpers.bench.results import machine_name, read_results
+from dlm_helpers.bench.scarce import best_runs
+from dlm_helpers.bench.tables import Column, paragraphs, sentences, table
 
-from dlm_helpers.common.printing import describe_hardware, format_interval, markdown_table
+from dlm_helpers.common.printing import format_interval, markdown_table
 from dlm_helpers.common.shipped import CHECKPOINTS, DRAFTERS, FIGURES, ROOT
 from dlm_helpers.measure.lineup import DIFFUSION, LABELS, NGRAM, OVERLAPPED, OWN_AR, SPECULATIVE, TWIN
 from dlm_helpers.training.checkpoint import CONFIG, expected_shapes, read_config, total_positions
+from dlm_helpers.training.recipes import CHAT_MODEL
 
-PUBLISHED = "bench-intel-xeon-processor-2-60ghz-2-threads"  # what the documents show, unless they name another
+CPU = "bench-intel-xeon-processor-2-60ghz-2-threads"
 OTHER_CPU = "bench-amd-epyc-2-threads"
 GPU = "bench-nvidia-h100-80gb-hbm3"
-PUBLISHED_PARTS = (*RACES, "scaling", "overhead", "memory", "likelihood", "startup")
-OWN_PARTS: tuple[str, ...] = (
-    "calls",
-    "job",
-    "pretrained",
-    "pretrained_large",
-    "int8",
-    "serving",
-    "schemas",
-    "editing",
-    "limits",
-)
-OWN_PARTS += ("hard_sudoku",)
-OWN_FILES = {  # by section: a file that any machine may have made, and its one part
-    **{name: (name, name) for name in OWN_PARTS},
-    "training": ("shakespeare", "training"),
-    "int8_without_vnni": ("int8-without-vnni", "int8"),
-}
+TINY_DECODERS = (NGRAM, SPECULATIVE, OVERLAPPED, DIFFUSION)
 Report = dict[str, Any]  # one part of a result file
+Parts = dict[str, Report]  # all the parts of one
 
 
 def stored(name: str) -> Path:
     return FIGURES / f"{name}.json"
 
 
-def hardware_line(results: Results) -> str:
-    return f"Measured on: {describe_hardware(results['hardware'])}."
+def calls_table(report: Report) -> str:
+    """Return the race of `calls`. Each outside engine has one row: the faster of those with and without its drafts."""
+    rows = {label: row | {"tokens_per_pass": row["tokens_per_pass"][0]} for label, row in report["rows"].items()}
+    for label in [label for label in rows if label.startswith((LLAMA_CPP, GENAI)) and " + " in label]:
+        del rows[min(label, label.partition(" + ")[0], key=lambda each: rows[each]["speedup"][0])]
+    speeds = table(
+        "Decoder",
+        rows,
+        Column("Speed over the twin", "speedup", ".2f", "x"),
+        Column("Exact calls", "accuracy", ".0%"),
+        Column(f"Same text, of {report['prompts']}", "same_as_twin"),
+        Column("Tokens/pass", "tokens_per_pass", ".1f"),
+        Column("Median, ms", "median_seconds", ".0f", scale=1000),
+    )
+    declined = [f"{each['share'][0]:.1%} of {name}" for name, each in report["declined"].items()]
+    return paragraphs(speeds, f"The model declined {'; '.join(declined)}.")
 
 
-def part_text(part: str, results: Results) -> str:
-    return describe_part(part, results["parts"][part])
-
-
-def part_with_machine(part: str, results: Results) -> str:
-    return paragraphs(f"**{machine_name(results['hardware'])}**", part_text(part, results))
-
-
-def on_each_machine(part: str) -> str:
-    return paragraphs(*(part_with_machine(part, each) for each in stored_results().values() if part in each["parts"]))
-
-
-def headline(results: Results) -> str:
-    """Return a table of the tiny models' speeds, eager / compiled, with the quality of the eager answers."""
-
-    def cell(report: Report, decoder: str) -> str:
-        rows = [mode["rows"][decoder] for mode in report["modes"].values() if decoder in mode["rows"]]
-        if not rows:
-            return ""
-        eager = rows[0]
-        speeds = " / ".join(f"{row['speedup'][0]:.1f}x" for row in rows)
-        quality = f"{eager['accuracy'][0]:.1%}" if "accuracy" in eager else f"{eager['judge_bits_per_byte'][0]:.2f}"
-        return quality if decoder == TWIN else f"{speeds}, {quality}"
-
-    parts = results["parts"]
-    titles = {name: f"`{name}`" for name in RACES} | {"python": "Open text"}
-    decoders = (TWIN, NGRAM, SPECULATIVE, OVERLAPPED, DIFFUSION)
+def chat_table(report: Report) -> str:
+    """Return each decoder's speed over plain AR: greedy, sampled, and sampled on each set of prompts."""
+    sampled = report["sampled"]["rows"]
     rows = {
-        title: {decoder: cell(parts[name], decoder) for decoder in decoders}
-        for name, title in titles.items()
-        if name in parts
+        label: {
+            "Greedy": format_interval(report["greedy"]["rows"][label]["speedup"], ".2f", "x"),
+            "Sampled": format_interval(row["speedup"], ".2f", "x"),
+            **{kind: f"{rate / sampled[PLAIN]['rates'][kind]:.2f}x" for kind, rate in row["rates"].items()},
+        }
+        for label, row in sampled.items()
+        if label != PLAIN
     }
-    return table("Task", rows)
+    title = (
+        f"`{report['model'].rpartition('/')[2]}`, on {report['prompts']} prompts. Sampling, our AR decoding writes "
+        f"{sampled[PLAIN]['tokens_per_second']:.0f} tokens a second. With the drafter a pass yields "
+        f"{sampled[DRAFTED]['tokens_per_pass']:.1f} tokens, and with lookup {sampled[LOOKUP]['tokens_per_pass']:.1f}."
+    )
+    return paragraphs(title, table("Speed over our AR", rows))
+
+
+def job_table(report: Report) -> str:
+    minutes = {name: run["minutes"] for name, run in report["training"].items()}
+    title = (
+        f"The model trained for {minutes['model']:.0f} minutes ({report['epochs']:.2f} epochs), and the drafter for "
+        f"{minutes['drafter']:.0f}. There are {report['prompts']} test requests."
+    )
+    speeds = table(
+        "Decoder",
+        report["rows"],
+        Column("Speed", "speedup", ".2f", "x"),
+        Column("Exact parses", "accuracy", ".0%"),
+        Column("Tokens/pass", "tokens_per_pass", ".1f"),
+    )
+    return paragraphs(title, speeds)
+
+
+def task_title(name: str) -> str:
+    return "Open text" if name == "python" else f"`{name}`"
+
+
+def tiny_speeds(parts: Parts) -> str:
+    """Return the tiny models' compiled speeds over the twin. There is a mean only if every task was raced."""
+    races = {name: parts[name]["modes"] for name in RACES if name in parts}
+    rows = {
+        task_title(name): {
+            "Twin, tokens/s": f"{median(modes['compiled']['rows'][TWIN]['rounds']):,.0f}",
+            **{each: format_interval(modes["compiled"]["rows"][each]["speedup"], ".1f", "x") for each in TINY_DECODERS},
+        }
+        for name, modes in races.items()
+    }
+
+    def mean_speed(mode: str, decoder: str) -> float:
+        return geometric_mean(modes[mode]["rows"][decoder]["speedup"][0] for modes in races.values())
+
+    if len(races) == len(RACES):
+        for mode, title in (("compiled", "Geometric mean of all"), ("eager", "The same, both eager")):
+            rows[title] = {decoder: f"{mean_speed(mode, decoder):.1f}x" for decoder in TINY_DECODERS}
+    return table("Compiled", rows)
+
+
+def tiny_quality(parts: Parts) -> str:
+    """Return the share of right answers in the compiled races, or for open text the judge's bits per byte."""
+
+    def quality(row: Report) -> str:
+        if "accuracy" in row:
+            return format_interval(row["accuracy"], ".1%")
+        return format_interval(row["judge_bits_per_byte"], ".2f")
+
+    rows = {}
+    for name in [name for name in RACES if name in parts]:
+        raced = parts[name]["modes"]["compiled"]["rows"]
+        scores = {decoder: quality(raced[decoder]) for decoder in (TWIN, SPECULATIVE, DIFFUSION)}
+        rows[task_title(name)] = {"Prompts": str(parts[name]["prompts"]), **scores}
+    return table("Quality", rows)
+
+
+def batch_sentence(report: Report) -> str:
+    (fewest, first), *_, (most, last) = report["batch"]["compiled"].items()
+    return (
+        f"On `programs`, compiled, diffusion alone is {first[DIFFUSION]['speedup'][0]:.1f} times as fast as the twin "
+        f"in a batch of {fewest}, and {last[DIFFUSION]['speedup'][0]:.1f} times in a batch of {most}."
+    )
+
+
+def sudoku_table(report: Report) -> str:
+    rows = {
+        effort: {name: format_interval(report[name][effort]["solved"], ".0%") for name in report}
+        | {"Median ms, diabolical": f"{1000 * row['median_seconds']:.1f}" if "median_seconds" in row else ""}
+        for effort, row in report["diabolical"].items()
+    }
+    return table("Solved, by effort", rows)
+
+
+def refinement_table(report: Report) -> str:
+    def share_right(runs: list[Report]) -> str:
+        shares = [run["right"] for run in runs]
+        return format_interval((fmean(shares), min(shares), max(shares)), ".0%") if runs else ""
+
+    headings = {"sudoku": "Sudoku solved", "calls": "Calls right"}
+    rows = {
+        method: {heading: share_right(report[name]["rows"].get(method, [])) for name, heading in headings.items()}
+        for method in report["sudoku"]["rows"]
+    }
+    return table("Method", rows)
+
+
+def scarce_table(report: Report) -> str:
+    rows = {text: {name: f"{run['test']:.2f}" for name, run in own.items()} for text, own in best_runs(report).items()}
+    return table("Test bits/byte", rows)
+
+
+def objectives_table(report: Report) -> str:
+    scores = comparison(report)
+    column = Column("Bits/byte", "Bits/byte (95% interval)")
+    return table("Objective", {name: scores[name] for name in CONTESTANTS}, column)
+
+
+def int8_sentence(report: Report) -> str:
+    """Describe the smaller model's passes on one processor, beside the faster of llama.cpp's ways to attend."""
+    model = report["models"][CHAT_MODEL]
+    ours, *peers = ([1000 * each for each in seconds] for seconds in model["seconds"].values())
+    theirs = [min(times) for times in zip(*peers, strict=True)]
+    return sentences(
+        f"{'Without' if report['lacks_vnni'] else 'With'} VNNI, passes of {report['widths'][0]} and "
+        f"{report['widths'][-1]} tokens take {ours[0]:.0f} and {ours[-1]:.0f} ms.",
+        f"llama.cpp's Q8_0 takes {theirs[0]:.0f} and {theirs[-1]:.0f} ms." if theirs else "",
+        f"Our likeliest token is that of fp32 at {model['top_1'][0]:.1%} of positions.",
+    )
+
+
+def serving_sentences(report: Report) -> str:
+    first, later = report["turns"].values()
+    name, start = list(report["starts"].items())[-1]
+    return (
+        f"With {first['prompt_tokens']:,} tokens of history, the 135M model's first token takes {first['seconds']:.1f} "
+        f"s, and in the next turn {later['seconds']:.1f} s. `{name.rpartition('/')[2]}` first starts in "
+        f"{start['first_seconds']:.0f} s, with a peak of {start['first_megabytes'] / 1000:.1f} GB, and later in "
+        f"{start['seconds']:.0f} s. The server takes {format_interval(report['server']['Whole']['time'], '.2f', 'x')} "
+        "the time of `generate`."
+    )
+
+
+def schemas_sentences(report: Report) -> str:
+    return (
+        "Of {schemas} schemas, {accepted} were accepted. Of the {finished} random answers that reached their end, "
+        "{valid} were valid."
+    ).format(**report)
+
+
+def editing_sentences(report: Report) -> str:
+    _, lookup, predicted = (format_interval(row["speedup"], ".1f", "x") for row in report["rows"].values())
+    return (
+        f"Prompt lookup runs at {lookup} the speed of AR decoding, and at {predicted} with the old function as "
+        f"`prediction`. Of {report['functions']} answers, {report['exact']} had the exact edit."
+    )
+
+
+def limits_sentences(report: Report) -> str:
+    largest = {cost["kind"]: cost for cost in report["costs"]}
+    cost = "{seconds:.0f} s and {peak_megabytes:,.0f} MB"
+    return sentences(
+        f"One call of `generate` on {{count:,}} `programs` prompts takes {cost}.".format(**largest["prompts"]),
+        f"Preparing {{count:,}} rows of CSV for training takes {cost}.".format(**largest["rows"]),
+    )
 
 
 def lead_cells(ours: float, plain: float, copying: float, speeds: dict[str, float]) -> dict[str, str]:
@@ -145,60 +277,6 @@ def real_models() -> str:
     return table("Speed over", rows)
 
 
-def graphed_rates(results: Results) -> str:
-    """Return a table of each race's tokens a second under CUDA graphs."""
-    rows = {}
-    for name in RACES:
-        report = results["parts"][name]
-        rates = {
-            label: f"{row['tokens_per_second']:,.0f}" for label, row in report["modes"]["compiled"]["rows"].items()
-        }
-        rows[f"`{name}`"] = {"Prompts": str(report["prompts"])} | rates
-    return table("Tokens a second", rows)
-
-
-def against_rivals(results: Results, count: int | None = None) -> str:
-    """Return a table of our best speed over each rival, or over the first `count` of them."""
-    return table("Against", dict(list(rivals_table(results["parts"]).items())[:count]))
-
-
-def effort_table(numbers: Any) -> str:
-    return markdown_table(
-        [
-            {
-                "Task": f"`{task}`",
-                "Effort": level,
-                "Correct": format_interval(point["correct"], ".0%"),
-                "Passes": f"{point['passes'][0]:.1f}",
-                "Milliseconds": f"{point['milliseconds'][0]:.0f}",
-            }
-            for task, points in numbers.items()
-            for level, point in points.items()
-        ]
-    )
-
-
-def repair_table(numbers: Any) -> str:
-    columns = Column("Grids", "grids"), Column("Right afterwards", "right", ".1%")
-    return table("Wrong cells", numbers["repairs"], *columns)
-
-
-def pressure_table(numbers: Any) -> str:
-    rows = {
-        name: {f"After {n} pushes": format_interval(curve[n], ".1%") for n in (0, 3, 5)}
-        for name, curve in numbers["right"].items()
-    }
-    return table("Decoder", rows)
-
-
-def lengths_table(numbers: Any) -> str:
-    rows = {
-        name: {kind.capitalize(): format_interval(right, ".0%") for kind, right in scores.items()}
-        for name, scores in numbers.items()
-    }
-    return table("Decoder", rows)
-
-
 def model_card(name: str) -> dict[str, str]:
     """Return a checkpoint's row, from its files alone, so that adapters need no download."""
     config = read_config(CHECKPOINTS / name / CONFIG)
@@ -233,38 +311,51 @@ def drafter_card(folder: Path) -> dict[str, str]:
     }
 
 
-def from_results(name: str, write: Callable[[Results], str]) -> str:
-    """Return a section that is written from a result file of `dlm bench`, or nothing if that file is absent."""
-    return write(read_results(stored(name))) if stored(name).exists() else ""
+def from_part(name: str, part: str, write: Callable[[Report], str]) -> str:
+    """Return a section that is written from one part of a result file, or nothing if that file is absent."""
+    return write(read_results(stored(name))["parts"][part]) if stored(name).exists() else ""
 
 
-def from_notebook(name: str, write: Callable[[Any], str]) -> str:
-    """Return a section that is written from the numbers of a notebook's figure, or nothing if they are absent."""
-    return write(json.loads(stored(name).read_bytes())["numbers"]) if stored(name).exists() else ""
+def from_parts(name: str, write: Callable[[Parts], str]) -> str:
+    """Return a section that is written from a whole result file, or nothing if that file is absent."""
+    return write(read_results(stored(name))["parts"]) if stored(name).exists() else ""
+
+
+def with_machine(name: str, text: str) -> str:
+    """Follow a section's text, if it has any, with the machine that its result file was measured on."""
+    return text and paragraphs(text, f"Measured on {machine_name(read_results(stored(name))['hardware'])}.")
 
 
 def sections() -> dict[str, str]:
     """Return the text of each generated section, by its marker's name."""
+    timed = {  # each is the only part in a file of its own name
+        "calls": calls_table,
+        "pretrained": chat_table,
+        "pretrained_large": chat_table,
+        "job": job_table,
+        "hard_sudoku": sudoku_table,
+        "serving": serving_sentences,
+        "editing": editing_sentences,
+        "limits": limits_sentences,
+    }
+    untimed = {
+        "refinement": refinement_table,
+        "scarce": scarce_table,
+        "objectives": objectives_table,
+        "schemas": schemas_sentences,
+    }
     return {
-        **{part: from_results(PUBLISHED, partial(part_text, part)) for part in PUBLISHED_PARTS},
-        **{part: on_each_machine(part) for part in ("costs", "corpus")},
-        **{name: from_results(file, partial(part_with_machine, part)) for name, (file, part) in OWN_FILES.items()},
-        **{part: from_results(part, partial(part_text, part)) for part in ("objectives", "refinement", "scarce")},
+        **{name: with_machine(name, from_part(name, name, write)) for name, write in timed.items()},
+        **{name: from_part(name, name, write) for name, write in untimed.items()},
+        "tiny_speeds": with_machine(CPU, from_parts(CPU, tiny_speeds)),
+        "tiny_quality": from_parts(CPU, tiny_quality),
+        "tiny_batch": from_part(CPU, "scaling", batch_sentence),
+        "other_speeds": with_machine(OTHER_CPU, from_parts(OTHER_CPU, tiny_speeds)),
+        "gpu_speeds": with_machine(GPU, from_parts(GPU, tiny_speeds)),
+        "gpu_quality": from_parts(GPU, tiny_quality),
+        "gpu_batch": from_part(GPU, "scaling", batch_sentence),
+        "int8": paragraphs(*(from_part(name, "int8", int8_sentence) for name in ("int8", "int8-without-vnni"))),
         "real_models": real_models(),
-        "hardware": from_results(PUBLISHED, hardware_line),
-        "headline": from_results(PUBLISHED, headline),
-        "rivals": from_results(PUBLISHED, against_rivals),
-        "other_hardware": from_results(OTHER_CPU, hardware_line),
-        "other_headline": from_results(OTHER_CPU, headline),
-        "gpu_hardware": from_results(GPU, hardware_line),
-        "gpu_headline": from_results(GPU, headline),
-        "gpu_rates": from_results(GPU, graphed_rates),
-        "gpu_rivals": from_results(GPU, partial(against_rivals, count=4)),
-        "gpu_scaling": from_results(GPU, partial(part_text, "scaling")),
-        "effort": from_notebook("09_effort", effort_table),
-        "pressure": from_notebook("11_pressure", pressure_table),
-        "lengths": from_notebook("11_lengths", lengths_table),
-        "repair": from_notebook("08_edits", repair_table),
         "drafter": markdown_table([drafter_card(folder) for folder in sorted(DRAFTERS.iterdir())]),
         "checkpoints": markdown_table([model_card(name) for name in sorted(os.listdir(CHECKPOINTS))]),
     }

@@ -56,10 +56,39 @@ def test_the_published_figures_come_from_the_result_files():
         assert path.read_text(encoding="utf-8") == text, "run: python figures/report.py"
 
 
+def test_the_page_of_results_has_at_most_5000_words():
+    assert len((FIGURES / "README.md").read_text(encoding="utf-8").split()) <= 5000
+
+
+def prose_of(path):
+    """Return the Markdown of a page or a notebook, without its blocks of code."""
+    if path.suffix == ".ipynb":
+        text = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
+    else:
+        text = path.read_text(encoding="utf-8")
+    return re.sub(r"^```.*?^```", "", text, flags=re.M | re.S)
+
+
+def anchors_of(path):
+    """Return the anchors that GitHub gives to the headings of a page."""
+    headings = re.findall(r"^#+ (.+)", prose_of(path), re.M)
+    return {re.sub(r"[^\w -]", "", heading.strip().lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    file, _, anchor = link.partition("#")
+    target = page.parent / file if file else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+def test_a_link_needs_its_file_and_its_heading(tmp_path):
+    (page := tmp_path / "a.md").write_text("# Mercury 2's `claims`, again?\n```sh\n# a comment\n```\n")
+    links = ["a.md", "#mercury-2s-claims-again", "a.md#mercury-2s-claims-again", "b.md", "a.md#other", "#a-comment"]
+    assert [leads_somewhere(page, link) for link in links] == [True] * 3 + [False] * 3
+
+
 def test_links_in_documents_and_notebooks_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("[a-z]*/README.md"), *ROOT.glob("notebooks/*.md")]
-    texts = {path: path.read_text(encoding="utf-8") for path in pages}
-    for path in find_notebooks([]):
-        texts[path] = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
-    links = [(path, link) for path, text in texts.items() for link in re.findall(r"\]\((?!http|#)([^)#]+)", text)]
-    assert links and [link for path, link in links if not (path.parent / link).exists()] == []
+    pages = [ROOT / "README.md", *ROOT.glob("[a-z]*/*.md"), *find_notebooks([])]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)]+)\)", prose_of(page))]
+    broken = [f"{page.relative_to(ROOT)}: {link}" for page, link in links if not leads_somewhere(page, link)]
+    assert links and broken == []

@@ -109,7 +109,11 @@ def share_of_peak(runner: Runner, tokens: int = 32, rounds: int = 51) -> float:
 
 
 def bench_costs(device: str | None, modes: Sequence[str]) -> dict[str, Any]:
-    """Measure the machine, and a pass at each size. A CPU compiles only the smallest, as a build holds its weights."""
+    """Measure the machine, and a pass at each size. A CPU compiles only the smallest, as a build holds its weights.
+
+    On a shared machine the time of a small pass can drift by a factor of two while that of a large product hardly
+    moves, so `share_of_peak` is rough.
+    """
     chosen = resolve_device(device)
     sizes = list(SHAPES)[: None if chosen.type == "cuda" else -1]
     report: dict[str, Any] = {"limits": machine_limits(chosen), "cached": CACHED, "modes": {}, "share_of_peak": {}}

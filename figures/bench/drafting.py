@@ -99,7 +99,9 @@ def lead_over_lookup(results: Mapping[str, Answers], kinds: Sequence[str]) -> Se
 def public_race(model: Model, count: int, peer_names: Sequence[str]) -> Settings:
     """Race on `count` prompts of each set, greedily and then sampling, since greedy text that loops is easy to draft.
 
-    `transformers` is slow, so it races only greedily.
+    `transformers` is slow, so it races only greedily, in fp32. llama.cpp's attention and lookup length are tuned on
+    three other prompts, and one length serves every set. With lookup, `llama-cpp-python` computes logits for the whole
+    prompt, which slows it. It and we both keep the chat template's opening cached.
     """
     kinds, prompts = public_requests(count)
     tuning = tuning_prompts(model)

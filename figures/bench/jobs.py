@@ -105,7 +105,11 @@ def share_declined(answers: Answers) -> Settings:
 
 
 def bench_calls(device: str | None, count: int | None = None) -> dict[str, Any]:
-    """Race on the test requests, or `count` of them. Rivals are tuned on validation requests first."""
+    """Race on the test requests, or `count` of them. Rivals are tuned on validation requests first.
+
+    The outside engines run the twin's merged weights, with their attention and lookup tuned. Every entry keeps the chat
+    template's opening cached. The passes of the unverified entry are the drafter's, and all others are the big model's.
+    """
     calls = task("calls")
     examples = calls.examples(count) if count else calls.every_example("test")
     tuning = [example.prompt for example in calls.examples(min(TUNING_PROMPTS, len(examples) // 2), "validation")]

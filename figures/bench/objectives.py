@@ -76,7 +76,12 @@ def run_one(name: str, recipe: Recipe, folder: Path, device: str | None) -> dict
 
 
 def bench_objectives(device: str | None, folder: Path = Path("runs", "objectives")) -> dict[str, Any]:
-    """Train and score every planned run. They are kept in `folder`, so a second call continues them."""
+    """Train and score every planned run. They are kept in `folder`, so a second call continues them.
+
+    Compute is the token positions that go through the network, so a block model, which runs each row twice, gets half
+    the rows. The published figures are for other data and far larger models, so compare only their order. MD4's own
+    masked model stands in for MDLM on text8. The stored runs were in bf16, with their layers fused by `torch.compile`.
+    """
     return {"runs": [run_one(name, recipe, folder, device) for name, recipe in planned_runs()]}
 
 
@@ -107,6 +112,11 @@ def describe_objectives(report: dict[str, Any]) -> str:
 
 
 def bench_likelihood(device: str | None) -> dict[str, Any]:
+    """Score the shipped text models on the test files, in separate windows of 255 tokens.
+
+    `python` is scored exactly, in its AR mode. `python-mdlm`, which had five times the compute of the other two, is
+    scored by two draws of the negative ELBO for each window.
+    """
     corpus = stdlib_corpus()
     sizes = [len(text.encode()) for text in corpus.test]
     bits_per_byte = {}
@@ -136,7 +146,11 @@ def describe_likelihood(report: dict[str, Any]) -> str:
 
 
 def bench_training(device: str | None, file: str) -> dict[str, Any]:
-    """Train an AR model on `file`, and score it on the file's test split, which is its last twentieth."""
+    """Train an AR model on `file`, and score it on the file's test split, which is its last twentieth.
+
+    The stored run is on Tiny Shakespeare, from Andrej Karpathy's char-rnn, and its settings were not tuned on that
+    text. For scale, nanoGPT's README reports 2.71 bits/byte for its CPU recipe, on the last tenth. We did not run that.
+    """
     with tempfile.TemporaryDirectory() as folder:
         model = train(Path(file), objective="ar", minutes=TRAINING_MINUTES, out=folder, device=device)
     kept = {key: model.training[key] for key in ("data", "precision", "steps", "best_step")}

@@ -187,7 +187,16 @@ def task_quality(name: str, answers: list[str]) -> Settings:
 
 
 def bench_race(name: str, device: str | None, modes: Sequence[str], count: int | None = None) -> dict[str, Any]:
-    """Race the checkpoint `name` on `count` test prompts, and judge the answers."""
+    """Race the checkpoint `name` on `count` test prompts, and judge the answers.
+
+    Our decoders use their defaults, which for `arithmetic` write the full chain of thought. That model is shifted, so
+    even in diffusion alone each pass's first token is its AR mode's. N-gram drafts come from the prompt, the answer so
+    far and a table of the training set, and are tuned in each mode. `transformers.generate` runs the twin's weights;
+    on a GPU its times probably include cuDNN planning each new shape, so quote no ratio to it there.
+
+    `python` continues 56 tokens of a test file. It samples, because greedy text loops, and loops are unrealistically
+    easy to draft.
+    """
     count = count or PROMPTS.get(name, 200)
     prompts, options = workload(name, "test", count)
     tuning, _ = workload(name, "validation", max(count // 8, 2))

@@ -110,7 +110,11 @@ def cost_of_corpus(file: str, device: str | None) -> dict[str, Any]:
 
 
 def bench_corpus(device: str | None) -> dict[str, Any]:
-    """Measure the cost of a large corpus: the standard library's source, repeated up to each size."""
+    """Measure the cost of a large corpus: the standard library's source, repeated up to each size.
+
+    Preparing is hashing, learning the tokenizer and writing the cache, and its processor seconds add up all threads.
+    The peak includes the mapped tokens, at two bytes each, which the system can drop.
+    """
     text = "\n".join(stdlib_corpus().train).encode("ascii", "ignore")
     costs = {}
     for size in CORPUS_MEGABYTES:
@@ -197,7 +201,11 @@ def cost_of_limit(kind: str, count: int, device: str | None) -> dict[str, Any]:
 
 
 def bench_limits(device: str | None, sizes: Mapping[str, Sequence[int]] = LIMIT_SIZES) -> dict[str, Any]:
-    """Measure each kind of input at two sizes, to show whether ten times the items cost ten times the time."""
+    """Measure each kind of input at two sizes, to show whether ten times the items cost ten times the time.
+
+    The uneven kinds put one very long item among short ones. Batches go by a budget of tokens, so that item should cost
+    only itself.
+    """
     with tempfile.TemporaryDirectory() as folder:
         measure = partial(call_in_child, cost_of_limit, {"DLM_CACHE": folder}, device=device)
         return {"costs": [measure(kind=kind, count=count) for kind, counts in sizes.items() for count in counts]}

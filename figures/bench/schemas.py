@@ -96,7 +96,11 @@ def coverage(model: Model, schemas: list[Any]) -> tuple[Settings, list[Any]]:
 
 
 def cost(model: Model, schemas: list[Any]) -> dict[str, Settings]:
-    """Race each decoder held to a schema against the same decoder writing freely, from the same prompt."""
+    """Race each decoder held to a schema against the same decoder writing freely, from the same prompt.
+
+    The two texts differ, and forced tokens need no pass, so the time of a pass is measured too. Under a tree of drafts
+    a schema can be slower, if the free answers happen to be easier to draft.
+    """
 
     def answer(schema: Any, decoder: str, held: bool, **options: Any) -> Any:
         prompt = f"Write an example that fits this JSON Schema. Reply with JSON only.\n{json.dumps(schema)}"

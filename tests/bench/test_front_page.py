@@ -6,12 +6,13 @@ import sys
 import pytest
 from dlm_helpers.bench.parts import PARTS, describe_part
 from dlm_helpers.bench.peers import TRANSFORMERS
+from dlm_helpers.bench.races import RACES
 from dlm_helpers.bench.results import read_results, write_results
 from published import skipped_without_downloads
 
 from dlm_helpers.bench import drafting, jobs
 from dlm_helpers.common import shipped
-from dlm_helpers.measure.lineup import LABELS, NGRAM, OWN_AR, TWIN
+from dlm_helpers.measure.lineup import DIFFUSION, LABELS, NGRAM, OVERLAPPED, OWN_AR, SPECULATIVE, TWIN
 
 CPU = {"device": "cpu", "processor": "a processor", "threads": 1}
 
@@ -42,7 +43,7 @@ def publish(tmp_path, sections):
         write_results(path := tmp_path / f"{part}.json", {"format": 1, "hardware": CPU, "parts": {part: report}})
         stored = read_results(path)["parts"][part]
         texts = sections()
-        assert texts[part].endswith(describe_part(part, stored))
+        assert describe_part(part, stored) and texts[part].endswith("Measured on a processor, 1 thread.")
         headings, _, row = ([cell.strip() for cell in line.split("|")] for line in texts["real_models"].splitlines())
         return stored, dict(zip(headings, row, strict=True))
 
@@ -51,6 +52,23 @@ def publish(tmp_path, sections):
 
 def test_a_section_whose_result_file_is_absent_is_left_out(sections):
     assert {name for name, text in sections().items() if text} == {"checkpoints", "drafter"}
+
+
+def test_the_tiny_models_have_a_mean_only_over_every_task(sections, tmp_path):
+    def mean_cells(speeds):
+        parts = {"scaling": read_results(shipped.FIGURES / name)["parts"]["scaling"]}
+        for task, speed in speeds.items():
+            row = {"speedup": [speed] * 3, "rounds": [1.0], "accuracy": [1.0] * 3}
+            rows = {"rows": dict.fromkeys([TWIN, NGRAM, SPECULATIVE, OVERLAPPED, DIFFUSION], row)}
+            parts[task] = {"prompts": 5, "modes": {"eager": rows, "compiled": rows}}
+        write_results(tmp_path / name, {"format": 1, "hardware": CPU, "parts": parts})
+        lines = [line for line in sections()["tiny_speeds"].splitlines() if "Geometric mean" in line]
+        return [word for line in lines for word in line.split() if word.endswith("x")]
+
+    name = "bench-intel-xeon-processor-2-60ghz-2-threads.json"
+    wins = {task: 8.0 for task in RACES if task not in ("story", "python")}
+    assert mean_cells(wins) == []
+    assert mean_cells(wins | {"story": 1 / 8, "python": 1 / 8}) == ["2.0x"] * 4
 
 
 def test_calls(publish, monkeypatch):
