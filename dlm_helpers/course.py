@@ -40,7 +40,7 @@ def encode(text: str) -> Tensor:
     return torch.tensor([token for piece in pieces for token in piece], dtype=torch.long)
 
 
-def decode(ids: Tensor | list[int]) -> str:
+def spell(ids: Tensor | list[int]) -> str:
     """Return the text of ids (L,), with ░ for each mask."""
     pieces = ["░".encode() if token == minimal.MASK else bytes([int(token)]) for token in ids]
     return b"".join(pieces).decode(errors="replace")
@@ -56,7 +56,7 @@ def load_plain(path: str | Path = PLAIN_WEIGHTS) -> minimal.Denoiser:
     return network
 
 
-def as_backbone(plain: minimal.Denoiser, block_size: int | None = None) -> Transformer:
+def as_backbone(plain: minimal.Denoiser) -> Transformer:
     """Copy a plain denoiser's weights into the package's network, so that its cached decoders can run them."""
     weights = {name.removesuffix(".weight"): tensor for name, tensor in plain.state_dict().items()}
     for ours, theirs in (("embed", "embedding"), ("norm", "final_norm"), ("head", "output")):
@@ -75,5 +75,4 @@ def as_backbone(plain: minimal.Denoiser, block_size: int | None = None) -> Trans
     )
     backbone = Transformer(config, seed=None)
     backbone.load_state_dict(weights)
-    backbone.block_size = block_size
     return backbone.requires_grad_(False)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
+from . import course, minimal
 from .common.devices import hardware, resolve_device
 from .common.files import new_run_folder
 from .common.functions import load_function
@@ -71,6 +73,15 @@ class NotebookRun:
             model = train(stage, start=start, out=out, device=self.device, seed=self.seed + RECIPES[stage].seed)
             start = out
         return model
+
+    def plain_model(self, instead: str | None = None) -> minimal.Denoiser:
+        """Return notebook 03's denoiser, with the weights `instead` or the shipped ones, which `full` retrains."""
+        torch.manual_seed(self.seed)
+        if instead or self.preset != "full":
+            return course.load_plain(instead or course.PLAIN_WEIGHTS)
+        network = minimal.make_denoiser(**course.PLAIN_SHAPE)
+        minimal.train(network, course.encode(course.english()[0]), course.PLAIN_STEPS)
+        return network
 
     def folder_of(self, name: str) -> Path:
         """Return the folder of the shipped checkpoint or, at the `full` preset, of one retrained by its recipe."""

@@ -16,10 +16,10 @@ from dlm_helpers.decoding import Rule, highest, top_probability
 from dlm_helpers.display import use_style
 from dlm_helpers.measure import gather, mean_interval
 
-RULES = ("surest", "spread_out")
+RULES = ("most_confident", "spread_out")
 
 
-def surest(count: int) -> Rule:
+def most_confident(count: int) -> Rule:
     return top_probability(count)
 
 

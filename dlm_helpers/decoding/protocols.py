@@ -112,6 +112,10 @@ class PlainDenoiser:
     def state_width(self) -> int:
         return getattr(self.network, "state_width", 0)
 
+    @property
+    def noise_ids(self) -> range | None:
+        return getattr(self.network, "noise_ids", None)
+
     def denoise(self, xt: Tensor, state: Tensor | None = None) -> Tensor:
         """Run the sequences of each length together, since the network takes no padding."""
         like = next(self.network.parameters(), None) if isinstance(self.network, nn.Module) else None
@@ -142,7 +146,8 @@ def as_denoiser(network: Callable[..., Any], context: int) -> Denoiser:
     """Wrap a callable from ids (B, L) to logits (B, L, V), or to an output with `.logits`, for the decoders.
 
     It must have full attention, and `context` is the most tokens that it can read. If it has a `state_width` S, it maps
-    ids and a state (B, L, S) to logits and the next state.
+    ids and a state (B, L, S) to logits and the next state. If it has a range `noise_ids`, `Refining` draws its noise
+    from those.
     """
     require_count("context", context)
     return PlainDenoiser(network, context)

@@ -38,7 +38,7 @@ class Ending(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Refining(Decoder):
-    """Predicts the whole answer in every pass, keeps the surest tokens, and replaces the rest with fresh noise.
+    """Predicts the whole answer in every pass, keeps the confident tokens, and replaces the rest with fresh noise.
 
     It stops when a pass leaves the draft unchanged, and gives each of its tokens a probability of `threshold` or more.
     `gamma` is the entropy bound, and a constraint acts on the last pass alone.

@@ -1,7 +1,6 @@
 """The races of the tiny shipped models: each one's decoders against its twin, tuned n-grams and `transformers`."""
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -20,7 +19,7 @@ from dlm_helpers.measure.lineup import (
     warm_up_for,
 )
 from dlm_helpers.measure.quality import accuracy, continuations, sample_quality
-from dlm_helpers.measure.race import describe_row, race, round_rates, speed_ratio
+from dlm_helpers.measure.race import describe_row, race, round_rates
 from dlm_helpers.model import Model
 from dlm_helpers.model.loading import load
 from dlm_helpers.tasks.base import TASKS, task
@@ -50,14 +49,6 @@ ENTRIES = {  # by label: the ending of its checkpoint's name, and its decoder
     SPECULATIVE: ("", "speculative"),
     OVERLAPPED: ("", "overlapped"),
     MDLM: ("-mdlm", "diffusion"),
-}
-MARGIN = 0.02  # the accuracy that a decoder may lose and still count as the twin's equal
-RIVALS = {  # each rival's mode and label, and the modes that ours may be in
-    "the twin, both eager": ("eager", TWIN, ("eager",)),
-    "the twin, both compiled": ("compiled", TWIN, ("compiled",)),
-    "n-gram drafts, both eager": ("eager", NGRAM, ("eager",)),
-    "n-gram drafts, both compiled": ("compiled", NGRAM, ("compiled",)),
-    "transformers.generate, against our best": ("eager", TRANSFORMERS, ("eager", "compiled")),
 }
 
 
@@ -234,46 +225,3 @@ def describe_race(name: str, report: dict[str, Any]) -> str:
             rows = {label: describe_row(row) for label, row in (result["rows"] | real_text).items()}
             texts += [sentences(title, describe_settings(result), describe_peers(result)), table("Decoder", rows)]
     return paragraphs(*texts)
-
-
-def best_decoder(rows: dict[str, Any]) -> tuple[str, bool]:
-    """Return our fastest decoder within two points of the twin's accuracy, and True.
-
-    If there is none, return our most accurate, and False. Open text has no accuracy, so there only the decoders that
-    keep the AR mode's distribution count.
-    """
-    ours = [label for label in (DIFFUSION, SPECULATIVE, OVERLAPPED) if label in rows]
-    if "accuracy" not in rows[TWIN]:
-        return max(set(ours) - {DIFFUSION}, key=lambda label: rows[label]["tokens_per_second"]), True
-    enough = rows[TWIN]["accuracy"][0] - MARGIN - 1e-9
-    best = max(ours, key=lambda label: (min(rows[label]["accuracy"][0], enough), rows[label]["tokens_per_second"]))
-    return best, rows[best]["accuracy"][0] >= enough
-
-
-def lead_over(report: dict[str, Any], rival: str) -> tuple[float, bool] | None:
-    """Return our median speed over a rival, and whether our quality was close enough. None if it did not run."""
-    mode, label, our_modes = RIVALS[rival]
-    tables = {name: result["rows"] for name, result in report["modes"].items() if "rows" in result}
-    if label not in tables.get(mode, ()):
-        return None
-    candidates = [(tables[each], *best_decoder(tables[each])) for each in our_modes if each in tables]
-    return max(
-        (speed_ratio(rows[best]["rounds"], tables[mode][label]["rounds"])[0], close) for rows, best, close in candidates
-    )
-
-
-def rivals_table(parts: dict[str, Any]) -> dict[str, dict[str, str]]:
-    """Return our best speed over each rival, as cells by rival and race. A dagger marks a speed at lower accuracy."""
-    rows = {}
-    for rival in RIVALS:
-        found = {name: lead_over(parts[name], rival) if name in parts else None for name in (*SETTLED_TASKS, "python")}
-        open_text = found.pop("python")
-        settled = [each for each in found.values() if each]
-        mean = None
-        if len(settled) == len(found):
-            mean = statistics.geometric_mean(ratio for ratio, _ in settled), all(close for _, close in settled)
-        cells = found | {"Geometric mean": mean, "Open text": open_text}
-        rows[rival] = {
-            name: f"{each[0]:.1f}x{'' if each[1] else ' †'}" if each else "not run" for name, each in cells.items()
-        }
-    return rows

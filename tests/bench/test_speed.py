@@ -9,7 +9,7 @@ from dlm_helpers.bench.costs import by_batch, by_length, trace
 from dlm_helpers.bench.drafting import DRAFTED, PLAIN
 from dlm_helpers.bench.parts import describe_part
 from dlm_helpers.bench.peers import TRANSFORMERS
-from dlm_helpers.bench.races import SETTLED_TASKS, best_decoder, our_entry, rivals_table, workload
+from dlm_helpers.bench.races import our_entry, workload
 from dlm_helpers.bench.resources import bench_limits, peak_of_entry
 from dlm_helpers.bench.results import open_results, read_results, result_path, write_results
 from helpers import random_network
@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dlm_helpers.bench import costs, resources
 from dlm_helpers.common.devices import peak_megabytes
 from dlm_helpers.common.shipped import FIGURES
-from dlm_helpers.measure.lineup import DIFFUSION, OVERLAPPED, SPECULATIVE, TWIN
+from dlm_helpers.measure.lineup import SPECULATIVE, TWIN
 from dlm_helpers.measure.memory import peak_alone
 from dlm_helpers.model import Model
 from dlm_helpers.transformer import Runner, Transformer, TransformerConfig
@@ -137,32 +137,6 @@ def test_another_file_is_refused_by_name(tmp_path, text):
     (path := tmp_path / "mine.json").write_text(text)
     with pytest.raises(ValueError, match=r"mine\.json is not a result file"):
         open_results(path, CPU)
-
-
-def rows(**by_label):
-    labels = {"twin": TWIN, "diffusion": DIFFUSION, "speculative": SPECULATIVE, "overlapped": OVERLAPPED}
-    return {
-        labels[key]: {"tokens_per_second": rate, "rounds": [rate] * 5, "accuracy": [right]}
-        for key, (rate, right) in by_label.items()
-    }
-
-
-def test_a_faster_decoder_that_loses_more_than_two_points_is_passed_over():
-    assert best_decoder(rows(twin=(1, 0.95), diffusion=(9, 0.93), speculative=(5, 0.99))) == (DIFFUSION, True)
-    assert best_decoder(rows(twin=(1, 0.95), diffusion=(9, 0.92), speculative=(5, 0.99))) == (SPECULATIVE, True)
-    assert best_decoder(rows(twin=(1, 0.95), diffusion=(9, 0.8), speculative=(5, 0.9), overlapped=(6, 0.9))) == (
-        OVERLAPPED,
-        False,
-    )
-
-
-def test_the_mean_over_tasks_is_geometric_and_carries_a_loss_of_quality():
-    races = [rows(twin=(10, 1), diffusion=(rate, right)) for rate, right in ((20, 1), (80, 1), (40, 1), (40, 0.9))]
-    table = rivals_table(
-        {name: {"modes": {"eager": {"rows": each}}} for name, each in zip(SETTLED_TASKS, races, strict=True)}
-    )
-    assert list(table["the twin, both eager"].values()) == ["2.0x", "8.0x", "4.0x", "4.0x †", "4.0x †", "not run"]
-    assert set(table["transformers.generate, against our best"].values()) == {"not run"}
 
 
 def test_the_limits_are_measured_in_new_processes(monkeypatch):
