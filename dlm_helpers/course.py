@@ -17,7 +17,7 @@ from .transformer import Transformer, TransformerConfig
 
 PLAIN_WEIGHTS = ROOT / "data" / "plain.safetensors"
 PLAIN_SHAPE = {"width": 96, "layers": 3, "heads": 4}
-PLAIN_STEPS = 6000  # of `minimal.train`, for the shipped weights
+PLAIN_STEPS = 20_000  # of `minimal.train`, for the shipped weights
 
 
 def english() -> tuple[str, str]:
@@ -70,6 +70,7 @@ def as_backbone(plain: minimal.Denoiser) -> Transformer:
         heads=heads,
         kv_heads=heads,
         mlp_width=weights["layers.0.down"].shape[1],
+        rope_theta=100.0,
         input_only=1,
         untied=True,
     )

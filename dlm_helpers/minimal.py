@@ -25,7 +25,7 @@ Network = Callable[[Tensor], Tensor]  # ids (B, L) -> logits (B, L, V)
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries, keys and values (B, H, L, D) -> their mix (B, H, L, D)
 
 
-def rotate(x: Tensor, positions: Tensor, base: float = 10_000.0) -> Tensor:
+def rotate(x: Tensor, positions: Tensor, base: float = 100.0) -> Tensor:
     """Apply rotary positions (RoPE): rotate pairs of channels of x (..., L, D) by angles that grow with position."""
     first, second = x.chunk(2, dim=-1)
     half = first.shape[-1]
@@ -104,11 +104,11 @@ def train(
     tokens: Tensor,
     steps: int,
     length: int = 64,
-    batch_size: int = 32,
+    batch_size: int = 16,
     loss_of: Callable[..., Tensor] = diffusion_loss,
 ) -> None:
     """Train the network on random windows of `tokens`, which is one long text, by `loss_of(network, x0, t)`."""
-    optimizer = torch.optim.AdamW(network.parameters(), lr=3e-3)
+    optimizer = torch.optim.AdamW(network.parameters(), lr=2e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=steps)
     windows = tokens.unfold(0, length, 1)
     losses = []

@@ -110,7 +110,8 @@ def plot_comparison(report: Comparison) -> Figure:
             axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
         axes.set_xlabel("speed over the baseline (95% interval)")
         axes.set_ylabel(f"{AXIS_LABELS.get(measure, 'bits per byte, or its bound')} (95% interval)")
-        axes.set_xlim(left=0)
+        axes.set_xscale("log", base=2)  # an unverified drafter can be fifty times as fast as the rest
+        axes.xaxis.set_major_formatter("{x:g}x")
     legend = figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize="small")
     for text in legend.get_texts():
         text.set_parse_math(False)

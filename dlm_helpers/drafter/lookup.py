@@ -17,31 +17,6 @@ def look_up(text: str, count: int) -> Copy:
     return copy if copy.matched else Copy([MASK] * count, 0)
 
 
-class Lookup:
-    """Guesses how a growing text goes on, by prompt lookup: it copies what followed the latest longest match."""
-
-    def __init__(self) -> None:
-        self.text = ""
-
-    def read(self, token: int) -> None:
-        self.text += chr(token)
-
-    def after(self, token: int) -> "Lookup":
-        """Return another lookup, which has also read `token`."""
-        other = Lookup()
-        other.text = self.text + chr(token)
-        return other
-
-    @property
-    def matched(self) -> int:
-        """Return how many of the text's last tokens occurred before, up to `LONGEST_MATCH`."""
-        return look_up(self.text, 1).matched
-
-    def guess(self, count: int) -> list[int]:
-        """Return `count` tokens, or as many masks (-1) with no match."""
-        return look_up(self.text, count).tokens
-
-
 class Source(NamedTuple):
     """Holds a token that the pointer can copy."""
 

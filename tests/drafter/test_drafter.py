@@ -3,7 +3,7 @@ import shutil
 import warnings
 from collections import Counter
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from dlm_helpers.cli import main
 from dlm_helpers.decoding.protocols import DraftPlan
 from dlm_helpers.drafter import distillation
 from dlm_helpers.drafter.distillation import labels_after, trace_text
-from dlm_helpers.drafter.lookup import LONGEST_MATCH, Lookup
+from dlm_helpers.drafter.lookup import LONGEST_MATCH, look_up
 from dlm_helpers.drafter.prompts import generated_prompts, held_out_requests, mixed_prompts
 from dlm_helpers.drafter.runner import RowDrafter, WithDrafter
 from dlm_helpers.training import loop
@@ -40,13 +40,11 @@ def run(tiny, tmp_path_factory):
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=30))
 def test_the_lookup_copies_from_the_latest_longest_match(text):
-    lookup = Lookup()
-    for token in text:
-        lookup.read(token)
+    copied = look_up("".join(map(chr, text)), 4)
     sizes = range(1, LONGEST_MATCH + 1)
     matches = [(size, at) for size in sizes for at in range(size, len(text)) if text[at - size : at] == text[-size:]]
     size, at = max(matches, default=(0, 0))
-    assert (lookup.matched, lookup.guess(4)) == (size, (text[at:] * 4)[:4] if size else [-1] * 4)
+    assert (copied.matched, copied.tokens) == (size, (text[at:] * 4)[:4] if size else [-1] * 4)
 
 
 def test_it_learns_to_save_passes_and_never_changes_the_text(run):
@@ -123,19 +121,6 @@ def test_sampling_keeps_the_models_distribution(run):
     )
     for text, count in plain.most_common(4):
         assert abs(drafted[text] - count) < 4 * (2 * count) ** 0.5
-
-
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=12), st.lists(st.integers(0, 2), max_size=5))
-def test_a_lookup_down_a_path_is_that_of_the_longer_text_and_leaves_the_first_alone(text, path):
-    def having_read(tokens):
-        lookup = Lookup()
-        for token in tokens:
-            lookup.read(token)
-        return lookup
-
-    root = having_read(text)
-    assert vars(reduce(Lookup.after, path, root)) == vars(having_read(text + path))
-    assert vars(root) == vars(having_read(text))
 
 
 @pytest.mark.parametrize("sequential", [True, False])
