@@ -61,7 +61,7 @@ class Layer(nn.Module):
 
 
 class Denoiser(nn.Module):
-    """Maps xt (B, L) to the logits of x0 (B, L, V). It needs no time input, since it can see how much is masked."""
+    """Maps xt (B, L) to the logits of x0 (B, L, V). Given the visible tokens, x0 does not depend on t."""
 
     def __init__(self, vocab_size: int, width: int, layers: int, heads: int) -> None:
         super().__init__()

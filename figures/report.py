@@ -71,7 +71,7 @@ def chat_table(report: Report) -> str:
         if label != PLAIN
     }
     title = (
-        f"`{report['model'].rpartition('/')[2]}`, on {report['prompts']} prompts. Sampling, our AR decoding writes "
+        f"`{report['model'].rpartition('/')[2]}`, on {report['prompts']} prompts. When sampling, our AR decoding writes "
         f"{sampled[PLAIN]['tokens_per_second']:.0f} tokens a second. With the drafter a pass yields "
         f"{sampled[DRAFTED]['tokens_per_pass']:.1f} tokens, and with lookup {sampled[LOOKUP]['tokens_per_pass']:.1f}."
     )
@@ -236,7 +236,7 @@ def chat_cells(report: Report) -> dict[str, str]:
     """Return a drafter's leads, from the geometric mean of its median speeds, greedy and sampled."""
     races = report["greedy"]["rows"], report["sampled"]["rows"]
     speeds = {label: geometric_mean(rows[label]["speedup"][0] for rows in races) for label in races[1]}
-    return lead_cells(speeds[DRAFTED], speeds[PLAIN], speeds[LOOKUP], speeds) | {"Answers": "as our int8 AR"}
+    return lead_cells(speeds[DRAFTED], speeds[PLAIN], speeds[LOOKUP], speeds) | {"Answers": "same as AR's"}
 
 
 def calls_cells(report: Report) -> dict[str, str]:
@@ -247,7 +247,7 @@ def calls_cells(report: Report) -> dict[str, str]:
     copying = max(speed for label, speed in speeds.items() if label.startswith(f"{TWIN} + "))
     right = f"{ours['accuracy'][0]:.0%} right"
     if ours["same_as_twin"] == report["prompts"]:
-        answers = f"as our int8 AR: {right}"
+        answers = f"same as AR's: {right}"
     else:
         answers = f"{right}, AR {rows[TWIN]['accuracy'][0]:.0%}"
     return lead_cells(ours["speedup"][0], speeds[TWIN], copying, speeds) | {"Answers": answers}
@@ -258,7 +258,7 @@ def job_cells(report: Report) -> dict[str, str]:
     ours = rows[LABELS["tree"]]
     copying = max(row["speedup"][0] for label, row in rows.items() if row["rival"] and label != OWN_AR)
     leads = lead_cells(ours["speedup"][0], rows[OWN_AR]["speedup"][0], copying, {})
-    return leads | {"Answers": f"as our int8 AR: {ours['accuracy'][0]:.0%} right"}
+    return leads | {"Answers": f"same as AR's: {ours['accuracy'][0]:.0%} right"}
 
 
 def real_models() -> str:

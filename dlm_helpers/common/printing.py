@@ -28,7 +28,8 @@ def format_interval(interval: Sequence[float], form: str, unit: str = "") -> str
 
 
 def describe_hardware(hardware: dict[str, Any]) -> str:
-    text = "{processor}, {threads} threads, device {device}; {system}, Python {python}, PyTorch {torch}"
+    threads = "1 thread" if hardware["threads"] == 1 else "{threads} threads"
+    text = "{processor}, " + threads + ", device {device}; {system}, Python {python}, PyTorch {torch}"
     return (text + "; decoding in {dtype}" if "dtype" in hardware else text).format(**hardware)
 
 

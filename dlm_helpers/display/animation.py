@@ -185,7 +185,7 @@ def describe_passes(out: Generation, count: int) -> str:
     """Name the first `count` passes of its history, counting the model's and a drafter's apart."""
     own = sum(draft in out.drafts for draft in out.history[:count])
     words = f"{own} {'pass' if own == 1 else 'passes'}"
-    return f"{count - own} small + {words}" if out.drafter_passes else words
+    return f"{count - own} drafting + {words}" if out.drafter_passes else words
 
 
 def panels_after(out: Generation, passes: Sequence[int], columns: int) -> list[Image.Image]:

@@ -46,9 +46,8 @@ def quality(row: Measured, measures: Sequence[str] = ("accuracy", "score")) -> s
 def advice(results: dict[str, Any]) -> str:
     if (epochs := results.get("epochs")) and epochs < 1:
         minutes = results["minutes"] / epochs
-        return (
-            f"It saw {epochs:.0%} of the pairs, and one epoch would take about {minutes:.0f} minutes: train for longer."
-        )
+        length = f"about {minutes:.0f} minutes" if minutes >= 2 else "under two minutes"
+        return f"It saw {epochs:.0%} of the pairs, and one epoch would take {length}: train for longer."
     if results["from_scratch"]:
         return f'Train for more minutes, or start from a published model, with pretrained="{CHAT_MODEL}" and lora=8.'
     return "Train for more minutes or on more data, or start from a larger published model."
@@ -128,9 +127,6 @@ def caveats(results: dict[str, Any], advises_diffusion: bool) -> Iterator[str]:
     rows = results["rows"].values()
     if advises_diffusion and sum(row["rival"] for row in rows) == 1:
         yield "N-gram drafts, which are often the fastest rival, did not race."
-    best = max(rows, key=lambda row: merit(row, results["measures"])) if results["measures"] else {}
-    if advises_diffusion and best.get("drafter") and best["bound"]:
-        yield f"But a model that its own drafter beats is probably undertrained. {advice(results)}"
     if "accuracy" in results["measures"] and max(row["accuracy"][0] for row in rows) < 0.5:
         yield f"But most answers are not counted as right, so read some first. {advice(results)}"
     if (
@@ -152,4 +148,7 @@ def verdict(results: dict[str, Any]) -> str:
     advises_diffusion, found = choice(rows, results["measures"])
     if advises_diffusion and results["twin_is_weaker"]:
         return "None yet: diffusion leads, but its twin is unfinished, had less compute, or was trained on other data."
+    best = max(rows.values(), key=lambda row: merit(row, results["measures"])) if results["measures"] else {}
+    if advises_diffusion and best.get("drafter") and best["bound"]:
+        return f"None yet: a model that its own drafter beats is probably undertrained. {advice(results)}"
     return " ".join([found, *caveats(results, advises_diffusion)])

@@ -82,7 +82,7 @@ def test_calls(publish, monkeypatch):
     assert [each["requests"] for each in report["declined"].values()] == [2, 2, 2]
     assert "llama_cpp is not installed" in report["absent"] and "onnxruntime_genai is not" in report["absent"]
     assert (cells["AR"], cells["llama.cpp Q4_0"]) == (f"{rows[jobs.VERIFIED]['speedup'][0]:.1f}x", "not run")
-    assert cells["Answers"].startswith("as our int8 AR")
+    assert cells["Answers"].startswith("same as AR's")
 
 
 def test_pretrained(publish, monkeypatch):

@@ -150,7 +150,7 @@ def test_a_drafter_that_beats_its_own_model_is_a_sign_of_too_little_training():
     results = results_of((40, 40, 40, 90), (1, 1, 1, 0.1), epochs=0.25, minutes=20)
     assert "undertrained" not in verdict(results)
     results["rows"][DIFFUSION] |= {"drafter": True, "bound": True}
-    assert "undertrained. It saw 25% of the pairs" in verdict(results)
+    assert verdict(results).startswith("None yet") and "undertrained. It saw 25% of the pairs" in verdict(results)
 
 
 def test_with_no_exact_answers_the_verdict_goes_by_overlap_and_else_says_what_to_try():
