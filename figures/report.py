@@ -71,7 +71,8 @@ def chat_table(report: Report) -> str:
         if label != PLAIN
     }
     title = (
-        f"`{report['model'].rpartition('/')[2]}`, on {report['prompts']} prompts. When sampling, our AR decoding writes "
+        f"`{report['model'].rpartition('/')[2]}`, on {report['prompts']} prompts. "
+        "When sampling, our AR decoding writes "
         f"{sampled[PLAIN]['tokens_per_second']:.0f} tokens a second. With the drafter a pass yields "
         f"{sampled[DRAFTED]['tokens_per_pass']:.1f} tokens, and with lookup {sampled[LOOKUP]['tokens_per_pass']:.1f}."
     )
