@@ -9,6 +9,7 @@ from .intervals import ratio_interval
 from .lineup import TWIN
 
 TOLERANCE = 0.02  # of accuracy, of chrF's range, of a score's size if that is above 1, or as a share of the bits
+UNDERTRAINED = "a model that its own drafter beats is probably undertrained."
 USE_THE_DRAFTER = " It needs the drafter, so give that to dlm.load as drafter=."
 TRY_A_DRAFTER = "A drafter may be faster, with the same answers: dlm.train_drafter(run, data, minutes=10) trains one."
 
@@ -123,10 +124,18 @@ def choice(rows: dict[str, Measured], measures: Sequence[str]) -> tuple[bool, st
     )
 
 
+def drafter_is_best(results: dict[str, Any]) -> bool:
+    """Return whether a drafter's unverified answers scored higher than its own model's."""
+    best = max(results["rows"].values(), key=lambda row: merit(row, results["measures"])) if results["measures"] else {}
+    return bool(best.get("drafter") and best["bound"])
+
+
 def caveats(results: dict[str, Any], advises_diffusion: bool) -> Iterator[str]:
     rows = results["rows"].values()
     if advises_diffusion and sum(row["rival"] for row in rows) == 1:
         yield "N-gram drafts, which are often the fastest rival, did not race."
+    if advises_diffusion and drafter_is_best(results):
+        yield f"But {UNDERTRAINED} {advice(results)}"
     if "accuracy" in results["measures"] and max(row["accuracy"][0] for row in rows) < 0.5:
         yield f"But most answers are not counted as right, so read some first. {advice(results)}"
     if (
@@ -148,7 +157,6 @@ def verdict(results: dict[str, Any]) -> str:
     advises_diffusion, found = choice(rows, results["measures"])
     if advises_diffusion and results["twin_is_weaker"]:
         return "None yet: diffusion leads, but its twin is unfinished, had less compute, or was trained on other data."
-    best = max(rows.values(), key=lambda row: merit(row, results["measures"])) if results["measures"] else {}
-    if advises_diffusion and best.get("drafter") and best["bound"]:
-        return f"None yet: a model that its own drafter beats is probably undertrained. {advice(results)}"
+    if advises_diffusion and drafter_is_best(results) and (results.get("epochs") or 1) < 1:
+        return f"None yet: {UNDERTRAINED} {advice(results)}"
     return " ".join([found, *caveats(results, advises_diffusion)])

@@ -151,6 +151,8 @@ def test_a_drafter_that_beats_its_own_model_is_a_sign_of_too_little_training():
     assert "undertrained" not in verdict(results)
     results["rows"][DIFFUSION] |= {"drafter": True, "bound": True}
     assert verdict(results).startswith("None yet") and "undertrained. It saw 25% of the pairs" in verdict(results)
+    after_epochs = verdict(results | {"epochs": 3})
+    assert after_epochs.startswith("Use diffusion") and "probably undertrained" in after_epochs
 
 
 def test_with_no_exact_answers_the_verdict_goes_by_overlap_and_else_says_what_to_try():
