@@ -78,6 +78,7 @@ def test_a_saved_state_that_is_cut_short_is_named_and_not_started_afresh(book, r
 def test_a_drafter_with_a_missing_tensor_or_cut_short_is_named(tmp_path):
     folder = shutil.copytree(DRAFTERS / "smollm2-135m-instruct", tmp_path / "drafter")
     target = SimpleNamespace(**json.loads((folder / "drafter.json").read_text())["target"])
+    target.whole_fingerprint = lambda: target.whole
     weights = safetensors.torch.load((path := folder / "drafter.safetensors").read_bytes())
     del weights["bias"]
     safetensors.torch.save_file(weights, path)
