@@ -1,4 +1,4 @@
-"""The plain model that notebook 03 builds and later notebooks extend: its text, its weights, and a bridge to ours."""
+"""The plain model that notebook 03 builds and later notebooks extend: its text, its weights, and their export."""
 
 import re
 import zlib
@@ -26,6 +26,7 @@ def english() -> tuple[str, str]:
     A paragraph's hash decides its side, so other versions of Python hold out the same ones.
     """
     paragraphs = {" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n")}
+    # Prose is long, starts with a capital and ends as a sentence does. That leaves out headings, tables and code.
     prose = sorted(each for each in paragraphs if re.fullmatch(r"[A-Z].{60,}[.:]", each) and ">>>" not in each)
     sides: tuple[list[str], list[str]] = ([], [])
     for paragraph in prose:
@@ -70,7 +71,7 @@ def as_backbone(plain: minimal.Denoiser) -> Transformer:
         heads=heads,
         kv_heads=heads,
         mlp_width=weights["layers.0.down"].shape[1],
-        rope_theta=100.0,
+        rope_theta=100.0,  # the base of `minimal.rotate`
         input_only=1,
         untied=True,
     )

@@ -12,6 +12,7 @@ from published import skipped_without_downloads
 
 from dlm_helpers.bench import drafting, jobs
 from dlm_helpers.common import shipped
+from dlm_helpers.common.printing import format_interval
 from dlm_helpers.measure.lineup import DIFFUSION, LABELS, NGRAM, OVERLAPPED, OWN_AR, SPECULATIVE, TWIN
 
 CPU = {"device": "cpu", "processor": "a processor", "threads": 1}
@@ -44,6 +45,10 @@ def publish(tmp_path, sections):
         stored = read_results(path)["parts"][part]
         texts = sections()
         assert describe_part(part, stored) and texts[part].endswith("Measured on a processor, 1 thread.")
+        lines = {line.split("|")[1].strip(): line for line in texts[part].splitlines() if line.startswith("|")}
+        for label, raced in stored.get("greedy", stored)["rows"].items():
+            if label not in (drafting.PLAIN, drafting.TRANSFORMERS):  # the chat table leaves these two out
+                assert format_interval(raced["speedup"], ".2f", "x") in lines[label]
         headings, _, row = ([cell.strip() for cell in line.split("|")] for line in texts["real_models"].splitlines())
         return stored, dict(zip(headings, row, strict=True))
 
