@@ -39,7 +39,7 @@ CONVERTED = {"calls-converted: diffusion alone": "diffusion", "calls-converted: 
 TUNING_PROMPTS = 24
 PEER_TUNING_PROMPTS = 12
 TURN = 20  # requests
-NGRAM_GRID = [{"draft_length": length, "shortest_own": own} for length in (2, 3, 4, 7) for own in (2, 3, 6)]
+NGRAM_GRID = [{"draft_length": length, "shortest_own": own} for length in (3, 4, 5, 7, 11) for own in (1, 2, 3, 6)]
 UNSERVED = {"CLINC150's out-of-scope requests": "oos_test", "CLINC150's requests of other intents": "test"}
 UNSERVED_PROMPTS = 1000
 
