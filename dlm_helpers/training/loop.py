@@ -21,6 +21,7 @@ from tqdm import tqdm
 from ..common.devices import hardware, has_fast_bf16
 from ..common.files import scratch_folder
 from .optimizer import rate_share
+from .pairs import SORTED_BATCHES
 from .state import RESUME, Budget, RunKind, RunState, clear_run
 
 T = TypeVar("T")
@@ -80,7 +81,7 @@ ALONE = Ranks()
 
 
 EVALUATIONS = 10
-FORECAST_STEP = 5
+FORECAST_STEP = SORTED_BATCHES  # by then, short and long batches have both been timed
 BAR = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}"
 SECONDS_BETWEEN_SAVES = 30
 

@@ -44,8 +44,8 @@ def test_text_is_learned_only_if_the_whole_interval_beats_a_compressor_that_saw_
 
 
 def test_a_run_that_sees_little_of_its_data_says_so_early_and_in_its_verdict(tmp_path, capsys):
-    model = dlm.train(OLD, objective="ar", size="nano", batch_size=2, steps=6, out=tmp_path, device="cpu")
-    share = 12 / model.training["data"]["pairs_by_split"][0]
+    model = dlm.train(OLD, objective="ar", size="nano", batch_size=2, steps=9, out=tmp_path, device="cpu")
+    share = 18 / model.training["data"]["pairs_by_split"][0]
     assert f"will see about {share:.0%} of the pairs" in capsys.readouterr().err
     assert model.training["epochs"] == pytest.approx(share)
     assert "It saw 1% of the pairs, and one epoch would take about 300 minutes" in advice(
