@@ -28,7 +28,7 @@ pytest: .venv/installed-dev
 figures: .venv/installed-dev
 	$(BIN)/dlm bench --out figures
 	$(BIN)/dlm bench corpus --out figures
-	for part in calls job pretrained pretrained_large int8 serving editing limits hard_sudoku refinement scarce; do $(BIN)/dlm bench $$part --out figures/$$part.json || exit; done
+	for part in calls job pretrained pretrained_large large_lead int8 serving editing limits hard_sudoku refinement scarce; do $(BIN)/dlm bench $$part --out figures/$$part.json || exit; done
 	$(BIN)/dlm run --publish
 	$(BIN)/python figures/report.py
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from typing import Any
 
-from dlm_helpers.bench.drafting import DRAFTED, LOOKUP, PLAIN
+from dlm_helpers.bench.drafting import DRAFTED, LOOKUP, PLAIN, describe_large_lead
 from dlm_helpers.bench.llama_cpp import LLAMA_CPP, QUANTIZATIONS
 from dlm_helpers.bench.objectives import CONTESTANTS, comparison
 from dlm_helpers.bench.peers import GENAI
@@ -49,7 +49,7 @@ def calls_table(report: Report) -> str:
         "Decoder",
         rows,
         Column("Speed over the twin", "speedup", ".2f", "x"),
-        Column("Exact calls", "accuracy", ".0%"),
+        Column("Exact calls", "accuracy", ".1%"),
         Column(f"Same text, of {report['prompts']}", "same_as_twin"),
         Column("Tokens/pass", "tokens_per_pass", ".1f"),
         Column("Median, ms", "median_seconds", ".0f", scale=1000),
@@ -333,6 +333,7 @@ def sections() -> dict[str, str]:
         "calls": calls_table,
         "pretrained": chat_table,
         "pretrained_large": chat_table,
+        "large_lead": describe_large_lead,
         "job": job_table,
         "hard_sudoku": sudoku_table,
         "serving": serving_sentences,

@@ -80,8 +80,8 @@ def add_commands(commands: Any) -> None:
     parser = add_command(commands, "bench", bench_command, "measure speed and quality against the AR twins")
     parts_help = (
         f"any of {', '.join(name for name, part in PARTS.items() if part.usual)} (default: all these); calls, int8, "
-        "pretrained, pretrained_large, serving, schemas or editing, which download models; limits or corpus, for "
-        "large inputs; sudoku or hard_sudoku; job, refinement or scarce, which train for up to two "
+        "pretrained, pretrained_large, large_lead, serving, schemas or editing, which download models; limits or "
+        "corpus, for large inputs; sudoku or hard_sudoku; job, refinement or scarce, which train for up to two "
         "hours; or objectives, which trains 22 models"
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=parts_help)

@@ -129,21 +129,25 @@ def bench_pretrained(device: str | None, count: int = PROMPTS) -> Settings:
 
 
 def bench_pretrained_large(device: str | None, count: int = LARGE_PROMPTS) -> Settings:
-    """Race the large model on `count` prompts of each set, and only its drafter and lookup on the usual number.
+    """Race the large model on few prompts, since the usual number would take hours on two cores.
 
-    A whole race takes hours on two cores. `transformers` is left out: in fp32 it needs 7 GB more, and is far slower
-    than any other entry.
+    `transformers` is left out: in fp32 it needs 7 GB more, and is far slower than any other entry.
     """
+    return public_race(load(LARGE_MODEL, device, dtype="int8"), count, ["llama_cpp"])
+
+
+def bench_large_lead(device: str | None, count: int = PROMPTS) -> Settings:
+    """Race only the large model's drafter and lookup, greedily, on enough prompts to tell which is faster."""
     model = load(LARGE_MODEL, device, dtype="int8")
-    report = public_race(model, count, ["llama_cpp"])
-    if count < PROMPTS:
-        kinds, prompts = public_requests(PROMPTS)
-        entries = {label: Contestant.of(model, DECODERS[label]) for label in (LOOKUP, DRAFTED)}
-        results = race(entries, prompts, warm_up=0, max_new_tokens=NEW_TOKENS)
-        per_pass = {kind: tokens_per_pass(group) for kind, group in by_kind(results[DRAFTED], kinds).items()}
-        report["alone"] = {"prompts": PROMPTS, "by_kind": per_pass}
-        report["over_lookup"] = lead_over_lookup(results, kinds)
-    return report
+    kinds, prompts = public_requests(count)
+    entries = {label: Contestant.of(model, DECODERS[label]) for label in (LOOKUP, DRAFTED)}
+    race(entries, tuning_prompts(model)[:1], warm_up=0, max_new_tokens=8)  # to warm up
+    results = race(entries, prompts, warm_up=0, max_new_tokens=NEW_TOKENS, temperature=0.0)
+    return {
+        "model": LARGE_MODEL,
+        "rows": race_rows(results, lambda answers, lookup: {"same": count_same(answers, lookup)}),
+        "over_lookup": lead_over_lookup(results, kinds),
+    }
 
 
 def drafting_cells(row: Settings) -> dict[str, str]:
@@ -169,6 +173,22 @@ def describe_summary(title: str, found: Settings) -> str:
     )
 
 
+def describe_lead(lead: Settings) -> str:
+    speeds = {kind: format_interval(each, ".2f", "x") for kind, each in lead["by_kind"].items()}
+    overall = speeds.pop("all")
+    listed = "; ".join(f"{speed} on {kind}" for kind, speed in speeds.items())
+    return f"On {lead['prompts']} prompts, the drafter's greedy speed over lookup's is {overall}: {listed}."
+
+
+def describe_large_lead(report: Settings) -> str:
+    drafted, lookup = report["rows"][DRAFTED], report["rows"][LOOKUP]
+    return (
+        f"{describe_lead(report['over_lookup'])} A pass yields {drafted['tokens_per_pass']:.1f} tokens with the "
+        f"drafter, and {lookup['tokens_per_pass']:.1f} with lookup. "
+        f"The two write the same text for {drafted['same']} of the prompts."
+    )
+
+
 def describe_pretrained(report: Settings) -> str:
     title = "`{model}` in {dtype}: {prompts} held-out prompts, up to {max_new_tokens} tokens.".format(**report)
     texts = [
@@ -184,8 +204,7 @@ def describe_pretrained(report: Settings) -> str:
             f"Their geometric mean is {mean:.2f}."
         )
     if lead := report.get("over_lookup"):
-        listed = ", ".join(f"{format_interval(each, '.2f', 'x')} on {kind}" for kind, each in lead["by_kind"].items())
-        texts.append(f"The drafter's greedy speed over lookup's, on {lead['prompts']} prompts: {listed}.")
+        texts.append(describe_lead(lead))
     return paragraphs(*texts)
 
 

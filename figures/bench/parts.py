@@ -50,6 +50,7 @@ PARTS = {
     "int8": Part(int8.bench_int8, int8.describe_int8, usual=False),
     "pretrained": Part(drafting.bench_pretrained, drafting.describe_pretrained, usual=False),
     "pretrained_large": Part(drafting.bench_pretrained_large, drafting.describe_pretrained, usual=False),
+    "large_lead": Part(drafting.bench_large_lead, drafting.describe_large_lead, usual=False),
     "serving": Part(serving.bench_serving, serving.describe_serving, usual=False),
     "schemas": Part(schemas.bench_schemas, schemas.describe_schemas, usual=False),
     "editing": Part(drafting.bench_editing, drafting.describe_editing, usual=False),

@@ -101,6 +101,19 @@ def test_pretrained(publish, monkeypatch):
     assert (cells["Speed over"], cells["llama.cpp Q8_0"]) == ("SmolLM2-135M, drafted", "not run")
 
 
+def test_large_lead(sections, monkeypatch, tmp_path):
+    monkeypatch.setattr(drafting, "NEW_TOKENS", 6)
+    monkeypatch.setattr(drafting, "LARGE_MODEL", drafting.CHAT_MODEL)
+    with skipped_without_downloads():
+        report = PARTS["large_lead"].run("cpu", count=1)
+    write_results(tmp_path / "large_lead.json", {"format": 1, "hardware": CPU, "parts": {"large_lead": report}})
+    drafted, lookup = (report["rows"][label] for label in (drafting.DRAFTED, drafting.LOOKUP))
+    lead = report["over_lookup"]["by_kind"]["all"]
+    assert drafted["same"] == 3
+    assert lead[0] == pytest.approx(drafted["tokens_per_second"] / lookup["tokens_per_second"])
+    assert f"On 3 prompts, the drafter's greedy speed over lookup's is {lead[0]:.2f}x" in sections()["large_lead"]
+
+
 def test_job(publish, monkeypatch, tmp_path, tiny):
     with skipped_without_downloads():
         pairs = [pair for pair in jobs.topv2_pairs() if len(pair["prompt"] + pair["answer"]) < 70][:200]
