@@ -196,7 +196,7 @@ def describe_pretrained(report: Settings) -> str:
         describe_summary("Greedy", report["greedy"]),
         describe_summary("At temperature 0.7", report["sampled"]),
     ]
-    if alone := report.get("alone"):
+    if alone := report.get("alone"):  # only in results that earlier releases stored
         listed = ", ".join(f"{format_interval(each, '.2f')} on {kind}" for kind, each in alone["by_kind"].items())
         mean = geometric_mean(each[0] for each in alone["by_kind"].values())
         texts.append(

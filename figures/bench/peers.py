@@ -143,7 +143,7 @@ class GenAiEntry:
         self.generator.append_tokens(list(twin.tokenizer.opening))
 
     def passes_saved(self) -> int:
-        """Count its drafted rounds' tokens, less their passes. A round takes two passes, so this can be negative."""
+        """Return the passes that drafts have saved so far. Each draft costs GenAI two, so this can be negative."""
         counts = self.generator.get_speculative_stats() if self.drafts else {}
         return int(counts.get("tokens_emitted", 0) - counts.get("target_forward_passes", 0))
 
