@@ -1,4 +1,5 @@
 import os
+import random
 from functools import cache
 
 import pytest
@@ -22,6 +23,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.stem != "test_notebooks":
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test's random weights and inputs depend neither on the process nor on the tests that ran before it."""
+    torch.manual_seed(0)
+    random.seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,6 +12,7 @@ import sys
 sys.modules.update(dict.fromkeys(["dlm_helpers", "tokenizers", "safetensors", "matplotlib", "filelock"]))
 import torch
 from borrowed import *
+torch.manual_seed(0)
 """
 JOBS = {
     "diffusion": """
