@@ -37,6 +37,7 @@ from .tables import Column, cells, paragraphs, sentences, table
 PLAIN = "cached AR"
 LOOKUP = "AR + prompt lookup"
 DRAFTED = "speculative, with the drafter"
+TOKEN_BY_TOKEN = "speculative, drafting token by token"
 DECODERS = {PLAIN: "autoregressive", LOOKUP: "lookup", DRAFTED: "tree"}
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 NEW_TOKENS = 128
@@ -102,10 +103,14 @@ def public_race(model: Model, count: int, peer_names: Sequence[str]) -> Settings
     `transformers` is slow, so it races only greedily, in fp32. llama.cpp's attention and lookup length are tuned on
     three other prompts, and one length serves every set. With lookup, `llama-cpp-python` computes logits for the whole
     prompt, which slows it. It and we both keep the chat template's opening cached.
+
+    The drafter also races token by token, as a control, if it has learned to go on from its own drafts.
     """
     kinds, prompts = public_requests(count)
     tuning = tuning_prompts(model)
     ours = {label: Contestant.of(model, decoder) for label, decoder in DECODERS.items()}
+    if model.drafter and model.drafter.config.pointer:
+        ours[TOKEN_BY_TOKEN] = ours[DRAFTED].with_settings(block_size=1)
     with outside_peers(peer_names, model, tuning, {"max_new_tokens": TUNING_TOKENS}) as (peers, record):
         entries: dict[str, Any] = {**ours, **peers}
         race(entries, tuning[:1], warm_up=0, max_new_tokens=8)  # to warm up

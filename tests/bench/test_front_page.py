@@ -94,8 +94,8 @@ def test_pretrained(publish, monkeypatch):
     monkeypatch.setattr(drafting, "NEW_TOKENS", 6)
     report, cells = publish("pretrained", 1)
     greedy, sampled = report["greedy"]["rows"], report["sampled"]["rows"]
-    assert list(sampled) == list(drafting.DECODERS) and list(greedy) == [*sampled, TRANSFORMERS]
-    assert [greedy[label]["same_as_ar"] for label in sampled] == [3, 3, 3]
+    assert list(sampled) == [*drafting.DECODERS, drafting.TOKEN_BY_TOKEN] and list(greedy) == [*sampled, TRANSFORMERS]
+    assert [greedy[label]["same_as_ar"] for label in sampled] == [3] * 4
     assert greedy[drafting.DRAFTED]["tokens_per_pass"] > greedy[drafting.PLAIN]["tokens_per_pass"]
     assert list(report["over_lookup"]["by_kind"]) == ["all", "MT-Bench", "HumanEval", "GSM8K"]
     assert (cells["Speed over"], cells["llama.cpp Q8_0"]) == ("SmolLM2-135M, drafted", "not run")
