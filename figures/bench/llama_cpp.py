@@ -3,6 +3,7 @@
 import ctypes
 import re
 import time
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -140,7 +141,8 @@ class LlamaCppEntry:
         self.passes = 0
         self.llama = open_llama(path, flash_attention, **drafting)
         self.run_pass = self.llama.eval
-        self.llama.eval = self.counted_pass
+        # A strong reference would be a cycle, and keep in memory every model that tuning has tried.
+        self.llama.eval = partial(LlamaCppEntry.counted_pass, weakref.proxy(self))
 
     def counted_pass(self, tokens: list[int]) -> None:
         self.passes += 1

@@ -1,4 +1,5 @@
 import sys
+import weakref
 
 import gguf
 import pytest
@@ -40,6 +41,16 @@ def test_llama_cpp_writes_the_twins_own_text_and_caches_only_the_opening(tmp_pat
     entry.run_pass = lambda tokens: read.append(len(tokens)) or run_pass(tokens)
     assert entry(prompt, 12).text == first.text == ours.text and first.passes < ours.passes
     assert read[0] == len(twin.encode_prompt(prompt)) - len(twin.tokenizer.opening)
+
+
+def test_a_llama_cpp_model_is_freed_with_its_entry(tmp_path):
+    pytest.importorskip("llama_cpp")
+    twin = downloaded(CHAT_MODEL)
+    entry = LlamaCppEntry(twin, quantized_files(twin, tmp_path)["Q4_0"], lookup=4)
+    assert entry("Hello", 3).passes
+    llama = weakref.ref(entry.llama)
+    del entry
+    assert llama() is None
 
 
 def test_a_build_that_lacks_the_processors_instructions_is_refused():
