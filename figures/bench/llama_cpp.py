@@ -142,7 +142,8 @@ class LlamaCppEntry:
         self.llama = open_llama(path, flash_attention, **drafting)
         self.run_pass = self.llama.eval
         # A strong reference would be a cycle, and keep in memory every model that tuning has tried.
-        self.llama.eval = partial(LlamaCppEntry.counted_pass, weakref.proxy(self))
+        entry = weakref.proxy(self)
+        self.llama.eval = lambda tokens: entry.counted_pass(tokens)
 
     def counted_pass(self, tokens: list[int]) -> None:
         self.passes += 1
